@@ -1,0 +1,124 @@
+"""Atari games with the usual preprocessing, in colour."""
+
+import re
+from typing import Any
+
+import ale_py
+import cv2
+import gymnasium as gym
+import numpy as np
+
+from envs.backgrounds import NaturalBackground
+from envs.names import Refusal
+
+ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+
+MAX_FRAMES = 108_000  # half an hour of play
+# The screen's rows between the scoreboard and the bottom edge. Other games are not cropped.
+PLAYFIELDS = dict.fromkeys(("pong", "boxing", "breakout"), np.s_[34:194])
+
+
+def game_id(env_id: str) -> str:
+    """The one spelling of a game. `pong` and `ALE/Pong-v5` are `PongNoFrameskip-v4`: skipping and stickiness are ours."""
+    name = re.sub(r"^ale/|(noframeskip)?-v[045]$|[_ ]", "", env_id.strip().lower())
+    for known in gym.registry:
+        if known.lower() == f"{name}noframeskip-v4":
+            return known
+    raise Refusal(f"unknown game {env_id!r}: use an Atari id such as PongNoFrameskip-v4")
+
+
+class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any]):
+    """Whole games with raw rewards: random no-ops, a serve for each life, frame skip, shrinking and stacking."""
+
+    def __init__(
+        self, env: NaturalBackground, size: int, frame_skip: int, frame_stack: int, crop: bool, max_pool: bool, noop_max: int
+    ) -> None:  # fmt: skip
+        super().__init__(env)
+        game: Any = env.unwrapped
+        self.ale, self.screen = game.ale, env.render
+        self.buttons = game.ale.getMinimalActionSet()
+        self.rows = PLAYFIELDS.get(game._game, np.s_[:]) if crop else np.s_[:]
+        self.size, self.frame_skip, self.frame_stack = size, frame_skip, frame_stack
+        self.max_pool, self.noop_max = max_pool, noop_max
+        self.observation_space = gym.spaces.Box(0, 255, (frame_stack, size, size, 3), np.uint8)
+        self.metadata = {**env.metadata, "render_fps": 60 / frame_skip}
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        self.env.reset(seed=seed, options=options)
+        self.hold(ale_py.Action.NOOP, self.np_random.integers(self.noop_max + 1))
+        self.unpaid = self.serve()
+        self.lives = self.ale.lives()
+        self.stack = [self.shrink(self.screen())] * self.frame_stack
+        return np.array(self.stack), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        button = self.buttons[action]
+        reward, self.unpaid = self.unpaid + self.hold(button, self.frame_skip - 1), 0.0
+        before = self.screen() if self.max_pool else None
+        reward += self.hold(button, 1)
+        screen = self.screen() if before is None else np.maximum(before, self.screen())
+        self.stack = [*self.stack[1:], self.shrink(screen)]
+
+        terminated, truncated = self.ale.game_over(with_truncation=False), self.ale.game_truncated()
+        lives, self.lives = self.lives, self.ale.lives()
+        life_lost = self.lives < lives and not terminated
+        if life_lost:
+            reward += self.serve()
+        return np.array(self.stack), reward, terminated, truncated, {"life_lost": life_lost}
+
+    def hold(self, button: ale_py.Action, frames: Any) -> float:
+        return float(sum([self.ale.act(button) for _ in range(frames)]))
+
+    def serve(self) -> float:
+        """Press fire, without which games such as Breakout wait for ever."""
+        if ale_py.Action.FIRE not in self.buttons:
+            return 0.0
+        return self.hold(ale_py.Action.NOOP, 4) + self.hold(ale_py.Action.FIRE, 4)
+
+    def shrink(self, screen: np.ndarray) -> np.ndarray:
+        image = screen[self.rows]
+        while len(image) == image.shape[1] and len(image) % (2 * self.size) == 0:  # OpenCV halves very quickly
+            image = cv2.resize(image, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+        return cv2.resize(image, (self.size, self.size), interpolation=cv2.INTER_AREA)
+
+
+class EpisodicLife(gym.Wrapper[np.ndarray, Any, np.ndarray, Any]):
+    """For training: a lost life ends the episode, and the next one carries on with the same game."""
+
+    carry_on: np.ndarray | None = None
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        observation, self.carry_on = self.carry_on, None
+        if observation is None or seed is not None:
+            return self.env.reset(seed=seed, options=options)
+        return observation, {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, Any, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self.carry_on = observation if info["life_lost"] and not truncated else None
+        return observation, reward, terminated or info["life_lost"], truncated, info
+
+
+def make_atari(
+    env_id: str,
+    visual: str = "plain",
+    size: int = 84,
+    frame_skip: int = 4,
+    frame_stack: int = 4,
+    sticky_actions: float = 0.0,
+    crop: bool = False,
+    max_pool: bool = False,
+    noop_max: int = 30,
+    background: str | None = None,
+    max_frames: int = MAX_FRAMES,
+) -> gym.Env[np.ndarray, Any]:
+    """An Atari game under a visual. An episode is a whole game with raw rewards, truncated at `max_frames`."""
+    game = gym.make(
+        game_id(env_id),
+        repeat_action_probability=sticky_actions,
+        max_num_frames_per_episode=max_frames,
+        render_mode="rgb_array",
+    ).unwrapped
+    return AtariGame(
+        NaturalBackground(game, visual, background), size, frame_skip, frame_stack, crop, max_pool, noop_max
+    )

@@ -1,0 +1,121 @@
+"""NaturalEnv for Atari: a game's background replaced by a colour, noise, images or video."""
+
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import cv2
+import gymnasium as gym
+import numpy as np
+
+from envs.names import Colour, Refusal, hex_colour, plain_name
+
+HEIGHT, WIDTH = 210, 160
+COLOURS: dict[str, Colour] = {"green": (0, 255, 0), "red": (255, 0, 0), "blue": (0, 0, 255)}
+# A game's own background, then any colour that stands in for it in the first frames after a reset.
+OWN_BACKGROUNDS: dict[str, list[Colour]] = {
+    "pong": [(144, 72, 17), (109, 118, 43)],
+    "boxing": [(110, 156, 66)],
+    "breakout": [(0, 0, 0)],
+}
+IMAGES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+VIDEOS = {".avi", ".gif", ".mkv", ".mov", ".mp4", ".webm"}
+MAX_FRAMES = 20_000  # 2 GB in each process
+
+
+def visual_name(visual: str) -> str:
+    """The one spelling of a visual: a lower-case name, or an absolute path."""
+    name = plain_name(visual)
+    if name in ("plain", "noise", *COLOURS) or hex_colour(name):
+        return name
+    if visual.strip() and Path(visual).expanduser().exists():
+        return str(Path(visual).expanduser().resolve())
+    known = ", ".join(COLOURS)
+    raise Refusal(f"unknown Atari visual {visual!r}: use plain, {known}, noise, six hex digits or the path of images or video")  # fmt: skip
+
+
+def read_clip(path: Path, room: int) -> np.ndarray:
+    """An image or a video as RGB frames of the screen's size."""
+    frames = []
+    if path.suffix.lower() in IMAGES:
+        if (image := cv2.imread(str(path))) is not None:
+            frames.append(cv2.resize(image, (WIDTH, HEIGHT), interpolation=cv2.INTER_AREA))
+    else:
+        video = cv2.VideoCapture(str(path))
+        room = -1 if video.get(cv2.CAP_PROP_FRAME_COUNT) > room else room
+        while len(frames) <= room and (image := video.read()[1]) is not None:
+            frames.append(cv2.resize(image, (WIDTH, HEIGHT), interpolation=cv2.INTER_AREA))
+    if len(frames) > room:
+        raise Refusal(f"{path} takes the background past {MAX_FRAMES:,} frames: use fewer or shorter files")
+    if not frames:
+        raise Refusal(f"{path} is not a readable image or video: replace or remove it")
+    return np.ascontiguousarray(np.array(frames)[..., ::-1])
+
+
+@lru_cache(maxsize=2)
+def load_clips(visual: str) -> list[np.ndarray]:
+    """Everything that a visual can show. A colour or an image is a clip of one frame."""
+    if colour := COLOURS.get(visual) or hex_colour(visual):
+        return [np.full((1, HEIGHT, WIDTH, 3), colour, np.uint8)]
+    paths = [Path(visual)]
+    if paths[0].is_dir():
+        found = (path for path in paths[0].rglob("[!.]*") if path.suffix.lower() in IMAGES | VIDEOS)
+        paths = sorted(found)
+    if not 0 < len(paths) <= MAX_FRAMES:
+        raise Refusal(f"{visual} holds {len(paths):,} images and videos: name a folder with 1 to {MAX_FRAMES:,}")
+    clips, room = [], MAX_FRAMES
+    for path in paths:
+        clips.append(read_clip(path, room))
+        room -= len(clips[-1])
+    return clips
+
+
+class NaturalBackground(gym.ObservationWrapper[np.ndarray, Any, np.ndarray]):
+    """Replaces the background of a raw ALE env. `background` is the game's own colour, for games not listed here."""
+
+    def __init__(self, env: gym.Env[np.ndarray, Any], visual: str, background: str | None = None) -> None:
+        super().__init__(env)
+        game: Any = env.unwrapped
+        self.ale, self.visual = game.ale, visual_name(str(visual))
+        self.keys = OWN_BACKGROUNDS.get(game._game, [])
+        if background is not None:
+            if (key := hex_colour(plain_name(background))) is None:
+                raise Refusal(f"background {background!r} is not a colour: give six hex digits, such as 000000")
+            self.keys = [key, *self.keys[1:]]
+        if self.visual == "plain":
+            self.keys = []
+        elif not self.keys:
+            raise Refusal(
+                f"the background colour of {game._game} is unknown: give it in hex, as in --background 000000"
+            )
+        self.indices: dict[Colour, int] = {}
+        self.clips = [] if self.visual in ("plain", "noise") else load_clips(self.visual)
+        self.rng = np.random.default_rng()  # apart from the game's, so that a visual never changes the play
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        if seed is not None:
+            self.rng = np.random.default_rng(seed)
+        if self.clips:
+            self.clip = self.clips[self.rng.integers(len(self.clips))]
+            self.start = self.rng.integers(len(self.clip))
+        return super().reset(seed=seed, options=options)
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        frame = self.ale.getEpisodeFrameNumber()
+        for key in self.keys if frame < 4 else self.keys[:1]:
+            screen = self.ale.getScreen()  # palette indices, which are far quicker to compare than colours
+            if key not in self.indices:
+                if not len(found := screen[(observation == key).all(axis=-1)]):
+                    continue
+                self.indices[key] = found[0]
+            if self.clips:
+                picture = self.clip[(self.start + frame) % len(self.clip)]
+            else:
+                picture = np.frombuffer(self.rng.bytes(observation.size), np.uint8).reshape(observation.shape)
+            if picture.shape != observation.shape:  # a few games have taller screens
+                picture = cv2.resize(picture, observation.shape[1::-1])
+            cv2.copyTo(picture, (screen == self.indices[key]).view(np.uint8), observation)
+        return observation
+
+    def render(self) -> Any:
+        return self.observation(self.ale.getScreenRGB())
