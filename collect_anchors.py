@@ -134,7 +134,7 @@ RANGES: dict[str, tuple[float, float]] = {
 
 
 class Encoder(nn.Module):
-    """Observations (batch, frames, size, size, 3) to latents (batch, frames, width), or (batch, 1, width) if stacked."""
+    """Observations (batch, frames, size, size, 3) to latents (batch, frames if per_frame else 1, width)."""
 
     centre: Tensor
 
@@ -163,12 +163,12 @@ class RelativeHead(nn.Module):
         super().__init__()
         self.register_buffer("anchors", torch.zeros(num_anchors, width))
 
-    def forward(self, latents: Tensor) -> Tensor:
-        mean = self.anchors.mean(0)
-        deviation = (self.anchors - mean).square().mean(0).sqrt()
-        deviation = deviation.clamp(min=1e-3 * deviation.mean() + 1e-12)  # a dead unit must not swamp the rest
-        anchors = F.normalize((self.anchors - mean) / deviation, dim=-1)
-        return F.normalize((latents - mean) / deviation, dim=-1) @ anchors.T
+    def forward(self, latents: Tensor, anchors: Tensor | None = None) -> Tensor:
+        anchors = self.anchors if anchors is None else anchors
+        mean = anchors.mean(0)
+        variance = (anchors - mean).square().mean(0)
+        scale = (variance + 1e-6 * variance.mean() + 1e-12).rsqrt()  # a dead unit must not swamp the rest
+        return F.normalize((latents - mean) * scale, dim=-1) @ F.normalize((anchors - mean) * scale, dim=-1).T
 
 
 class Controller(nn.Module):
@@ -424,8 +424,8 @@ def anchor_header(path: Path) -> dict[str, Any]:
 def check_anchors(path: Path, meta: dict[str, Any], setup: envs.Setup, visuals: list[str]) -> None:
     theirs, collect = envs.Setup(**meta["setup"]), "Run: python collect_anchors.py"
     if (theirs.env_id, theirs.preprocessing) != (setup.env_id, setup.preprocessing):
-        raise Refusal(f"{path} holds {theirs.env_id} with {theirs.flags}, which does not fit. {collect} --env-id "
-                      f"{setup.env_id} {setup.flags} --visuals {shlex.join(visuals)} --out anchors/new.npz")  # fmt: skip
+        fix = f"{collect} --env-id {setup.env_id} {setup.flags} --visuals {shlex.join(visuals)} --out anchors/new.npz"
+        raise Refusal(f"{path} holds {theirs.env_id} with {theirs.flags}, which does not fit. {fix}")
     if missing := sorted(set(visuals) - set(meta["visuals"])):
         raise Refusal(f"{path} has no {' or '.join(missing)} frames. "
                       f"{collect} --add --visuals {shlex.join([*missing, '--out', str(path)])}")  # fmt: skip

@@ -85,10 +85,10 @@ class Network:
     """a file from collect_anchors.py, for a relative head"""
     num_anchors: int = 288
     """a relative head takes this many from the start of the file"""
-    anchor_momentum: float = 0.0
-    """the share of the anchors' latents that each refresh keeps"""
-    anchor_refresh: Literal["minibatch", "epoch"] = "epoch"
-    """how often the anchors are encoded again"""
+    anchor_update: Literal["gradient", "average"] = "gradient"
+    """encode the anchors with each minibatch and learn through them, or keep the paper's moving average"""
+    anchor_momentum: float = 0.999
+    """the share of that average that each minibatch keeps"""
 
 
 @dataclass
@@ -166,7 +166,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "fast": {},
     "paper": dict(
         size=84, frame_skip=1, frame_stack=4, patience=0, reward_scale=1.0, reward_floor=-100.0,
-        network="nature", num_anchors=3136, anchor_momentum=0.999, anchor_refresh="minibatch",
+        network="nature", num_anchors=3136, anchor_update="average",
         total_timesteps=5_000_000, optimizer="adam", learning_rate=2.5e-4, num_steps=128, num_minibatches=4,
         update_epochs=4, gamma=0.99, gae_lambda=0.95, clip_coef=0.1, clip_vloss=True, ent_coef=0.01,
         eval_every=1_000_000,
@@ -208,7 +208,7 @@ def env_maker(args: Args) -> Callable[[], gym.Env[np.ndarray, Any]]:
 
 
 class Encoder(nn.Module):
-    """Observations (batch, frames, size, size, 3) to latents (batch, frames, width), or (batch, 1, width) if stacked."""
+    """Observations (batch, frames, size, size, 3) to latents (batch, frames if per_frame else 1, width)."""
 
     centre: Tensor
 
@@ -237,12 +237,12 @@ class RelativeHead(nn.Module):
         super().__init__()
         self.register_buffer("anchors", torch.zeros(num_anchors, width))
 
-    def forward(self, latents: Tensor) -> Tensor:
-        mean = self.anchors.mean(0)
-        deviation = (self.anchors - mean).square().mean(0).sqrt()
-        deviation = deviation.clamp(min=1e-3 * deviation.mean() + 1e-12)  # a dead unit must not swamp the rest
-        anchors = F.normalize((self.anchors - mean) / deviation, dim=-1)
-        return F.normalize((latents - mean) / deviation, dim=-1) @ anchors.T
+    def forward(self, latents: Tensor, anchors: Tensor | None = None) -> Tensor:
+        anchors = self.anchors if anchors is None else anchors
+        mean = anchors.mean(0)
+        variance = (anchors - mean).square().mean(0)
+        scale = (variance + 1e-6 * variance.mean() + 1e-12).rsqrt()  # a dead unit must not swamp the rest
+        return F.normalize((latents - mean) * scale, dim=-1) @ F.normalize((anchors - mean) * scale, dim=-1).T
 
 
 class Controller(nn.Module):
@@ -368,12 +368,13 @@ def act(agent: Agent, observations: Tensor, latents: Tensor | None) -> tuple[Ten
 
 
 @torch.no_grad()
-def rollout(agent: Agent, games: envs.VectorEnv, obs: Tensor, act: Callable[..., Any] = act) -> tuple[Any, ...]:
+def rollout(agent: Agent, games: envs.VectorEnv, obs: Tensor, fast_act: Callable[..., Any] = act) -> tuple[Any, ...]:
     """Fill `obs` (steps, envs, ...). Returns the actions, their log-probabilities, values, next values and outcomes."""
     decisions, outcomes, cut_short, latents = [], [], {}, None
     for step in range(len(obs)):
         obs[step].copy_(torch.from_numpy(games.observations))
-        *decision, latents = [output.clone() for output in act(agent, obs[step], latents)]  # CUDA graphs reuse theirs
+        outputs = fast_act(agent, obs[step], latents) if step else act(agent, obs[step], None)
+        *decision, latents = [output.clone() for output in outputs]  # a CUDA graph overwrites its outputs
         decisions.append(decision)
         outcomes.append(games.step(decision[0].cpu().numpy()))
         for env in np.flatnonzero(outcomes[-1]["truncated"]):
@@ -404,10 +405,13 @@ def gae(
 LOSSES = ("policy_loss", "value_loss", "entropy", "approx_kl", "clipfrac")
 
 
-def ppo_loss(agent: Agent, args: Args, *minibatch: Tensor) -> tuple[Tensor, Tensor]:
+def ppo_loss(agent: Agent, args: Args, anchors: Tensor | None, *minibatch: Tensor) -> tuple[Tensor, Tensor]:
     """The loss on one minibatch, and the figures that LOSSES names."""
     mb_obs, mb_actions, mb_logprobs, mb_values, mb_advantages = minibatch
-    logits, values = agent(mb_obs)
+    if anchors is not None and args.anchor_update == "gradient":
+        logits, values = agent.controller(agent.head(agent.encode(mb_obs), agent.encode(anchors)[:, -1]))
+    else:
+        logits, values = agent(mb_obs)
     logprobs = logits.log_softmax(-1)
     logratio = logprobs.gather(1, mb_actions[:, None])[:, 0] - mb_logprobs
     ratio, mb_returns = logratio.exp(), mb_values + mb_advantages
@@ -437,16 +441,18 @@ def update(
     figures = []
     for _ in range(args.update_epochs):
         b_inds = torch.randperm(len(batch[0]), device=batch[0].device)
-        for minibatch, mb_inds in enumerate(b_inds.chunk(args.num_minibatches)):
-            if minibatch == 0 or args.anchor_refresh == "minibatch":
+        for mb_inds in b_inds.chunk(args.num_minibatches):
+            if args.anchor_update == "average":
                 refresh_anchors(agent, anchors, args.anchor_momentum)
-            agent.zero_grad()
-            loss, losses = ppo_loss(agent, args, *(column.index_select(0, mb_inds) for column in batch))
+            loss, losses = ppo_loss(agent, args, anchors, *(column.index_select(0, mb_inds) for column in batch))
             figures.append(losses.clone())
             loss.backward()
             nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
             for optimizer in optimizers:
                 optimizer.step()
+                optimizer.zero_grad()
+    if args.anchor_update == "gradient":
+        refresh_anchors(agent, anchors)  # for the next rollout
     return torch.stack(figures).mean(0)
 
 
@@ -489,7 +495,7 @@ def train(args: Args, run: "Run", agent: Agent, optimizers: list[Optimizer], anc
             is_last, video = iteration + 1 == num_iterations, None
             if is_last or (args.eval_every and global_step % args.eval_every < batch_size):
                 if args.capture_video or (args.track and is_last):
-                    video = run.path / "videos" / f"{global_step}.webm"
+                    video = run.path / "videos" / f"{global_step}.gif"
                 row["eval/score"] = evaluate(settled(agent, anchors), setup, args.eval_episodes, video)
             run.log(row, video)
 
@@ -591,8 +597,8 @@ def anchor_header(path: Path) -> dict[str, Any]:
 def check_anchors(path: Path, meta: dict[str, Any], setup: envs.Setup, visuals: list[str]) -> None:
     theirs, collect = envs.Setup(**meta["setup"]), "Run: python collect_anchors.py"
     if (theirs.env_id, theirs.preprocessing) != (setup.env_id, setup.preprocessing):
-        raise Refusal(f"{path} holds {theirs.env_id} with {theirs.flags}, which does not fit. {collect} --env-id "
-                      f"{setup.env_id} {setup.flags} --visuals {shlex.join(visuals)} --out anchors/new.npz")  # fmt: skip
+        fix = f"{collect} --env-id {setup.env_id} {setup.flags} --visuals {shlex.join(visuals)} --out anchors/new.npz"
+        raise Refusal(f"{path} holds {theirs.env_id} with {theirs.flags}, which does not fit. {fix}")
     if missing := sorted(set(visuals) - set(meta["visuals"])):
         raise Refusal(f"{path} has no {' or '.join(missing)} frames. "
                       f"{collect} --add --visuals {shlex.join([*missing, '--out', str(path)])}")  # fmt: skip
@@ -750,7 +756,7 @@ class Run:
 
         known = {name: value for name, value in row.items() if value is not None}
         if self.wandb:
-            self.wandb.log(known | ({"video": sys.modules["wandb"].Video(str(video), format="webm")} if video else {}))
+            self.wandb.log(known | ({"video": sys.modules["wandb"].Video(str(video), format="gif")} if video else {}))
         if "charts/episodic_return" in known:
             self.bar.set_postfix_str(f"return {known['charts/episodic_return']:.0f}", refresh=False)
         self.bar.update(row["global_step"] - self.bar.n)

@@ -19,7 +19,7 @@ PLAYFIELDS = dict.fromkeys(("pong", "boxing", "breakout"), np.s_[34:194])
 
 
 def game_id(env_id: str) -> str:
-    """The one spelling of a game. `pong` and `ALE/Pong-v5` are `PongNoFrameskip-v4`: skipping and stickiness are ours."""
+    """The one spelling of a game: `pong` and `ALE/Pong-v5` are `PongNoFrameskip-v4`, so nothing skips twice."""
     name = re.sub(r"^ale/|(noframeskip)?-v[045]$|[_ ]", "", env_id.strip().lower())
     for known in gym.registry:
         if known.lower() == f"{name}noframeskip-v4":
@@ -31,8 +31,15 @@ class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any]):
     """Whole games with raw rewards: random no-ops, a serve for each life, frame skip, shrinking and stacking."""
 
     def __init__(
-        self, env: NaturalBackground, size: int, frame_skip: int, frame_stack: int, crop: bool, max_pool: bool, noop_max: int
-    ) -> None:  # fmt: skip
+        self,
+        env: NaturalBackground,
+        size: int,
+        frame_skip: int,
+        frame_stack: int,
+        crop: bool,
+        max_pool: bool,
+        noop_max: int,
+    ) -> None:
         super().__init__(env)
         game: Any = env.unwrapped
         self.ale, self.screen = game.ale, env.render

@@ -30,8 +30,8 @@ def visual_name(visual: str) -> str:
         return name
     if visual.strip() and Path(visual).expanduser().exists():
         return str(Path(visual).expanduser().resolve())
-    known = ", ".join(COLOURS)
-    raise Refusal(f"unknown Atari visual {visual!r}: use plain, {known}, noise, six hex digits or the path of images or video")  # fmt: skip
+    known = ", ".join(["plain", *COLOURS, "noise"])
+    raise Refusal(f"unknown Atari visual {visual!r}: use {known}, six hex digits or the path of images or video")
 
 
 def read_clip(path: Path, room: int) -> np.ndarray:

@@ -37,8 +37,13 @@ class Episode:
 
 
 def play(
-    setup: Setup, policy: Policy, seeds: Iterable[int], sampled: bool = False, max_steps: int | None = None, batch: int = 16
-) -> Iterator[Episode]:  # fmt: skip
+    setup: Setup,
+    policy: Policy,
+    seeds: Iterable[int],
+    sampled: bool = False,
+    max_steps: int | None = None,
+    batch: int = 16,
+) -> Iterator[Episode]:
     """Play one episode for each seed, `batch` at a time, and yield each as it ends.
 
     An episode samples its actions from a generator of its own, so it does not depend on those beside it.

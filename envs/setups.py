@@ -1,5 +1,6 @@
 """One description of an environment from either suite, as agent and anchor files store it."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +43,8 @@ class Setup:
         else:
             self.env_id, self.task = atari.game_id(self.env_id), plain_name(self.task)
             # A path is looked up only when the game is made, so that an agent outlives the files that it trained on.
-            self.visual = self.visual if self.visual.startswith("/") and self.visual[-1] != "/" else backgrounds.visual_name(self.visual)  # fmt: skip
+            is_absolute = os.path.isabs(self.visual)
+            self.visual = os.path.realpath(self.visual) if is_absolute else backgrounds.visual_name(self.visual)
             if self.task != "standard":
                 raise Refusal(f"unknown Atari task {self.task!r}: use standard")
         for name, (low, high) in LIMITS.items():
@@ -70,6 +72,8 @@ class Setup:
 
     def make(self) -> gym.Env[np.ndarray, Any]:
         if not self.is_atari:
-            return carracing.make_carracing(self.visual, self.task, self.size, self.frame_skip, self.frame_stack, self.renderer)  # fmt: skip
+            return carracing.make_carracing(
+                self.visual, self.task, self.size, self.frame_skip, self.frame_stack, self.renderer
+            )
         rules: dict[str, Any] = {name: getattr(self, name) for name in ("sticky_actions", "noop_max", "background")}
         return atari.make_atari(self.env_id, self.visual, **self.preprocessing, **rules)

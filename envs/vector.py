@@ -27,13 +27,14 @@ class Share:
     """The environments that one process steps. They read and write their rows of a table that all processes map."""
 
     def __init__(self, make_env: MakeEnv, seeds: dict[int, int], file: int, layout: np.dtype) -> None:
-        self.table = np.frombuffer(mmap.mmap(file, 0), layout)[0]
+        table = np.frombuffer(mmap.mmap(file, 0), layout)
+        self.columns = [table[name][0] for name in layout.names or ()]
         self.envs = {row: make_env() for row in seeds}
         for row, env in self.envs.items():
-            self.table["observations"][row] = env.reset(seed=seeds[row])[0]
+            self.columns[0][row] = env.reset(seed=seeds[row])[0]
 
     def step(self) -> None:
-        observations, last_observations, actions, outcomes = (self.table[name] for name in self.table.dtype.names)
+        observations, last_observations, actions, outcomes = self.columns
         for row, env in self.envs.items():
             observation, reward, terminated, truncated, info = env.step(int(actions[row]))
             episode = info.get("episode", {"r": 0, "l": 0})
@@ -84,7 +85,7 @@ class VectorEnv:
                     file.fileno(), (gym.vector.utils.CloudpickleWrapper(make_env), share, file.fileno(), layout)
                 )
             self.share = Share(make_env, shares[0], file.fileno(), layout)
-        self.observations, self.last_observations, self.actions, self.outcomes = (self.share.table[name] for name in layout.names or ())  # fmt: skip
+        self.observations, self.last_observations, self.actions, self.outcomes = self.share.columns
         self.wait()
 
     def start_worker(self, file: int, job: Any) -> None:

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import cv2
@@ -15,6 +16,8 @@ from envs.setups import Setup
 VIDEO_SUFFIXES = (".gif", ".webm")  # OpenCV's wheels cannot write H.264, and browsers do not play mp4v
 MAX_FPS = 25
 MAX_SECONDS = 60
+MAX_BYTES = 2**29  # of raw frames; a large grid's video ends early
+GIF_OPTIONS = (cv2.IMWRITE_GIF_QUALITY, 6, cv2.IMWRITE_GIF_DITHER, 3)  # 64 colours, undithered
 CAPTION_HEIGHT = 36
 
 
@@ -49,20 +52,23 @@ def write_video(path: Path, rows: list[list[tuple[str, Setup, Episode]]]) -> Non
         padded = [np.pad(strip, ((0, 0), (0, width - strip.shape[1]), (0, 0))) for strip in strips]
         return cv2.cvtColor(np.vstack(padded), cv2.COLOR_RGB2BGR)
 
+    first = grid()
+    frames = chain([first], (grid() for _ in range(1, min(math.ceil(steps / every), MAX_BYTES // first.nbytes))))
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{os.getpid()}.{path.name}")
-    count, first = math.ceil(steps / every), grid()
+    partial = path.with_name(f".{path.stem}.{os.getpid()}.partial{path.suffix.lower()}")
     try:
-        writer = cv2.VideoWriter(
-            str(partial),
-            cv2.VideoWriter.fourcc(*("gif " if path.suffix.lower() == ".gif" else "VP90")),
-            rate / every,
-            first.shape[1::-1],
-        )
-        writer.write(first)
-        for _ in range(count - 1):
-            writer.write(grid())
-        writer.release()
-        os.replace(partial, path)
+        if partial.suffix == ".gif":
+            gif = cv2.Animation()
+            gif.frames = list(frames)
+            gif.durations = [round(1000 * every / rate)] * len(gif.frames)
+            partial.write_bytes(cv2.imencodeanimation(".gif", gif, GIF_OPTIONS)[1].tobytes())
+        else:
+            writer = cv2.VideoWriter(str(partial), cv2.VideoWriter.fourcc(*"VP90"), rate / every, first.shape[1::-1])
+            for frame in frames:
+                writer.write(frame)
+            writer.release()
+        partial.replace(path)
+    except OSError as error:
+        raise Refusal(f"cannot write {path} ({error.strerror}): free some space or choose another path") from None
     finally:
         partial.unlink(missing_ok=True)

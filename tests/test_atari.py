@@ -1,0 +1,126 @@
+"""Atari backgrounds and preprocessing, against the raw emulator."""
+
+import cv2
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import envs
+
+# Palette indices, which the code under test is never told.
+BACKGROUND_INDICES = {"Pong": (34, 228), "Boxing": (214,), "Breakout": (0,)}
+
+
+def raw(game):
+    return gym.make(f"{game}NoFrameskip-v4")
+
+
+def backgrounds(visual, steps=3, seed=0):
+    """What shows at one spot of Pong's background, frame after frame."""
+    env = envs.NaturalBackground(raw("Pong"), visual)
+    return [env.reset(seed=seed)[0][60, 50].tolist()] + [env.step(0)[0][60, 50].tolist() for _ in range(steps)]
+
+
+@pytest.mark.parametrize("game", BACKGROUND_INDICES)
+def test_exactly_the_background_changes_on_every_frame(game):
+    ours, theirs, rng = envs.NaturalBackground(raw(game), "#10E0F0"), raw(game), np.random.default_rng(0)
+    for seed in (0, None):
+        frame, original = ours.reset(seed=seed)[0], theirs.reset(seed=seed)[0]
+        for action in rng.integers(4, size=250):
+            is_background = np.isin(theirs.unwrapped.ale.getScreen(), BACKGROUND_INDICES[game])
+            assert 0.3 < is_background.mean() < 1
+            assert np.array_equal(frame, np.where(is_background[..., None], (16, 224, 240), original))
+            frame, original = ours.step(action)[0], theirs.step(action)[0]
+
+
+def test_noise_changes_each_frame_and_follows_the_seed():
+    noise = backgrounds("noise")
+    assert len({tuple(colour) for colour in noise}) == 4
+    assert noise == backgrounds("Noise")
+
+
+def test_images_are_shown_in_rgb_one_to_an_episode(tmp_path):
+    (tmp_path / "photos").mkdir()
+    cv2.imwrite("photos/a.png", np.full((30, 50, 3), (1, 2, 200), np.uint8))
+    cv2.imwrite("photos/b.PNG", np.full((500, 400), 77, np.uint8))
+    (tmp_path / "photos/notes.txt").write_text("not an image")
+    env = envs.NaturalBackground(raw("Pong"), "photos/")
+    env.reset(seed=0)
+    episodes = {(tuple(env.reset()[0][60, 50]), tuple(env.step(0)[0][60, 50])) for _ in range(12)}
+    assert episodes == {((200, 2, 1),) * 2, ((77, 77, 77),) * 2}
+
+
+def test_video_plays_in_order_and_loops():
+    writer = cv2.VideoWriter("clip.avi", cv2.VideoWriter.fourcc(*"MJPG"), 30, (64, 64))
+    for level in range(4):
+        writer.write(np.full((64, 64, 3), 60 * level, np.uint8))
+    writer.release()
+    levels = [round(colour[0] / 60) for colour in backgrounds("clip.avi", steps=7)]
+    assert levels == [(levels[0] + step) % 4 for step in range(8)]
+
+
+@pytest.mark.parametrize("name", ["broken.png", "broken.mp4"])
+def test_an_unreadable_file_is_named(tmp_path, name):
+    cv2.imwrite("fine.png", np.zeros((8, 8, 3), np.uint8))
+    (tmp_path / name).write_text("no picture here")
+    with pytest.raises(envs.Refusal, match=name):
+        envs.make_atari("Pong", str(tmp_path))
+
+
+def test_another_game_needs_its_background_colour_for_any_visual_but_plain():
+    plain = envs.make_atari("SpaceInvadersNoFrameskip-v4").reset(seed=0)[0]
+    assert np.median(plain, axis=(0, 1, 2)).tolist() == [0, 0, 0]
+    with pytest.raises(envs.Refusal, match="--background"):
+        envs.make_atari("SpaceInvadersNoFrameskip-v4", "red")
+    red = envs.make_atari("space_invaders", "red", background="000000").reset(seed=0)[0]
+    assert np.median(red, axis=(0, 1, 2)).tolist() == [255, 0, 0]
+
+
+@pytest.mark.parametrize("max_pool", [False, True])
+def test_steps_match_the_raw_emulator_and_v5_is_not_skipped_twice(max_pool):
+    ours = envs.make_atari("ALE/Pong-v5", size=40, frame_stack=2, crop=True, max_pool=max_pool, noop_max=0)
+    theirs, total = raw("Pong"), 0
+    ours.reset(seed=0)
+    theirs.reset(seed=0)
+    for action in [0] * 4 + [1] * 4:  # the serve
+        theirs.step(action)
+    for action in np.random.default_rng(0).integers(6, size=150):
+        observation, reward, *_ = ours.step(action)
+        screens, rewards = zip(*(theirs.step(action)[:2] for _ in range(4)), strict=True)
+        screen = np.maximum(*screens[2:]) if max_pool else screens[3]
+        assert np.abs(observation[-1] - screen[34:194].reshape(40, 4, 40, 4, 3).mean(axis=(1, 3))).max() <= 1
+        assert reward == sum(rewards)
+        total += reward
+    assert total < 0
+
+
+def test_lives_end_training_episodes_but_the_score_is_the_whole_games():
+    env = envs.EpisodicLife(gym.wrappers.RecordEpisodeStatistics(envs.make_atari("Breakout", size=16)))
+    env.reset(seed=0)
+    rng, lives, total, info = np.random.default_rng(0), [], 0, {}
+    for _ in range(2000):
+        _, reward, terminated, _, info = env.step(rng.choice([0, 2, 3]))  # never fires: the serve must
+        total += reward
+        if terminated:
+            lives.append(env.unwrapped.ale.lives())
+            if "episode" in info:
+                break
+            env.reset()
+    assert lives == [4, 3, 2, 1, 0]
+    assert info["episode"]["r"] == total
+
+
+def test_sticky_actions_make_seeds_differ():
+    def ending(seed, sticky_actions):
+        env = envs.make_atari("Pong", sticky_actions=sticky_actions, noop_max=0)
+        env.reset(seed=seed)
+        return np.array([env.step(2 + step % 2)[0][-1] for step in range(40)])
+
+    assert np.array_equal(ending(1, 0), ending(2, 0))
+    assert not np.array_equal(ending(1, 0.25), ending(2, 0.25))
+
+
+def test_a_game_is_truncated_at_its_cap():
+    env = envs.make_atari("Pong", noop_max=0, max_frames=48)
+    env.reset(seed=0)
+    assert [env.step(0)[2:4] for _ in range(10)] == [(False, False)] * 9 + [(False, True)]

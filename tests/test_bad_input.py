@@ -1,0 +1,147 @@
+"""Mistakes get one clear line, and input as people type it just works."""
+
+import os
+import zipfile
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import TINY, call, refusal, start
+
+import collect_anchors
+import ppo_atari
+import ppo_carracing
+import stitch_eval
+
+SCRIPTS = (ppo_carracing, ppo_atari, collect_anchors, stitch_eval)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "words"),
+    [
+        (ppo_carracing, "--visual purple", "use green, red"),
+        (ppo_carracing, "--task fast", "use standard, slow"),
+        (ppo_carracing, "--num-minibatches 7", "does not divide"),
+        (ppo_carracing, "--total-timesteps 10", "at least 1,024"),
+        (ppo_carracing, "--total-timesteps 1.5", "--total-timesteps"),
+        (ppo_carracing, "--device cuda:99", "--device cpu"),
+        (ppo_carracing, "--head relative", "needs --anchors"),
+        (ppo_carracing, "--head relative --anchors nowhere.npz", "no anchor file at nowhere.npz"),
+        (ppo_carracing, "--gamma nan", "use 0 to 1"),
+        (ppo_carracing, "--size 1e5", "16 to 256"),
+        (ppo_carracing, "--size 16", "change --size"),
+        (ppo_carracing, "--num-envs 1000 --num-steps 6e4 --total-timesteps 1e9", "16 GiB"),
+        (ppo_carracing, "--lerning-rate 1", "--lerning-rate"),
+        (ppo_carracing, "--preset quick", "paper"),
+        (ppo_atari, "--env-id Pang", "PongNoFrameskip-v4"),
+        (ppo_atari, "--visual no/such/folder", "no/such/folder"),
+        (ppo_atari, "--env-id Freeway --visual red", "--background"),
+        (ppo_atari, "--sticky-actions 25", "0 to 1"),
+        (collect_anchors, "--num-anchors 1e9", "1,000,000"),
+        (collect_anchors, "--num-anchors 1e6 --preset paper", "16 GiB"),
+        (collect_anchors, "--num-anchors 100 --steps 50", "raise --steps"),
+        (collect_anchors, "--visuals green purple", "purple"),
+        (collect_anchors, "--env-id pong --drivers scripted", "only CarRacing"),
+        (collect_anchors, "--out anchors", ".npz"),
+        (stitch_eval, "--encoders a", "--controllers"),
+        (stitch_eval, "--encoders a --controllers b", "no agent file at a"),
+        (stitch_eval, "--encoders a --controllers b --methods magic", "use naive"),
+        (stitch_eval, "--encoders a --controllers b --video a.mp4", ".gif or .webm"),
+        (stitch_eval, "--encoders a --controllers b --first-episode-seed 199999", "anchors and training"),
+    ],
+)
+def test_bad_flags_are_refused_before_anything_is_written(script, flags, words, tmp_path):
+    assert words in refusal(script, *flags.split())
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_a_refusal_is_one_line_on_stderr_with_a_failing_status():
+    process = start("ppo_carracing.py", "--num-envs", "many")
+    out, err = process.communicate()
+    assert (process.returncode, out, err.count("\n")) == (1, "", 1)
+    assert "--num-envs" in err
+
+
+def test_spellings_mean_the_same():
+    clean = "--visual red-far --task no_idle --total-timesteps 1000000 --no-anneal-lr --clip-vloss --preset paper"
+    typed = "--visual Red_Far --task No-Idle --total-timesteps 1e6 --anneal-lr false --clip-vloss true --preset PAPER"
+    swept = (
+        "--visual=red-far --task=no_idle --total_timesteps=1000000.0 --anneal_lr=False --clip_vloss=True --preset=paper"
+    )
+    expected = ppo_carracing.parse_args(clean.split())
+    assert (expected.anneal_lr, expected.total_timesteps) == (False, 10**6)
+    assert ppo_carracing.parse_args(typed.split()) == expected
+    assert ppo_carracing.parse_args([*swept.split(), "--anchors=None", "--num_workers=None"]) == expected
+
+    args = stitch_eval.parse_args(
+        ["--encoders=['a b', 'c']", "--controllers", "d,e", "--num_anchors=[16, 1000.0]", "--play_visuals=[]"]
+    )
+    assert (args.encoders, args.controllers, args.num_anchors, args.play_visuals) == (
+        ["a b", "c"],
+        ["d", "e"],
+        [16, 1000],
+        [],
+    )
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_help_is_grouped_and_names_every_flag(script, capsys):
+    with pytest.raises(SystemExit) as stop:
+        call(script, "--help")
+    text = capsys.readouterr().out
+    assert stop.value.code == 0
+    assert all(f"--{one.name.replace('_', '-')}" in text for one in fields(script.Args))
+    assert all(f"{group.__name__.lower()} options" in text for group in script.Args.__bases__)
+
+
+def as_agent(path):
+    return refusal(stitch_eval, "--encoders", path, "--controllers", path)
+
+
+def as_anchors(path):
+    return refusal(ppo_carracing, *TINY, "--head", "relative", "--anchors", path, "--num-anchors", 8)
+
+
+def test_truncated_foreign_newer_and_swapped_files(tiny):
+    agent, anchors = tiny / "green/agent.pt", tiny / "anchors.npz"
+    Path("cut.pt").write_bytes(agent.read_bytes()[:-100])
+    Path("cut.npz").write_bytes(anchors.read_bytes()[:5000])
+    torch.save({"weight": torch.zeros(3)}, "foreign.pt")
+    np.savez("foreign.npz", x=np.zeros(3))
+    torch.save(torch.load(agent) | {"format_version": 99}, "newer.pt")
+    for name in ("cut.pt", "foreign.pt", "foreign.npz"):
+        assert f"{name} is not a readable agent file" in as_agent(name)
+    for name in ("cut.npz", "foreign.npz"):
+        assert f"{name} is not a readable anchor file" in as_anchors(name)
+    assert "newer" in as_agent("newer.pt")
+    assert "an anchor file, where an agent file belongs" in as_agent(anchors)
+    assert "an agent file, where an anchor file belongs" in as_anchors(agent)
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+def test_pickled_code_is_refused_and_never_runs(tiny):
+    torch.save(torch.load(tiny / "green/agent.pt") | {"settings": Trap()}, "trap.pt")
+    np.savez("trap.npz", meta=np.array(Trap(), dtype=object))
+    assert "pickled code" in as_agent("trap.pt")
+    assert "pickled code" in as_anchors("trap.npz")
+    assert not Path("sprung").exists()
+
+
+def test_a_file_past_the_size_limit_is_refused_unopened(monkeypatch):
+    monkeypatch.setattr(stitch_eval, "MAX_BYTES", 2**20)
+    with zipfile.ZipFile("large.pt", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("large/data.pkl", bytes(2**21))
+    assert "the limit" in as_agent("large.pt")
+
+
+def test_a_description_cannot_allocate_more_than_the_file_holds(tiny):
+    saved = torch.load(tiny / "green/agent.pt")
+    saved["controller"]["actor"]["options"].update(in_features=10**6, out_features=10**6)
+    torch.save(saved, "huge.pt")
+    assert "damaged" in as_agent("huge.pt")

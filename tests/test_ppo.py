@@ -1,0 +1,221 @@
+"""The networks and PPO. test_scripts.py shows that ppo_atari.py has the same definitions."""
+
+import copy
+import json
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from conftest import TINY, call, rows, weights
+
+import envs
+import ppo_atari
+import ppo_carracing as ppo
+
+
+def test_gae_matches_values_worked_by_hand():
+    # Three envs with the same numbers. At the second step, one goes on, one terminates and one is truncated.
+    rewards, values, next_values = (
+        np.tile(np.c_[column], 3) for column in ([1.0, 2, 3], [10.0, 20, 30], [20.0, 8, 40])
+    )
+    terminated, truncated = np.zeros((2, 3, 3), bool)
+    terminated[1, 1] = truncated[1, 2] = True
+    # With gamma 0.5, the errors are 1, -14 (or -18 with no next value) and -7. Each carries back at 0.5 x 0.8.
+    expected = [[1 + 0.4 * -16.8, 1 + 0.4 * -18, 1 + 0.4 * -14], [-14 + 0.4 * -7, -18, -14], [-7, -7, -7]]
+    assert np.allclose(ppo.gae(rewards, values, next_values, terminated, truncated, 0.5, 0.8), expected)
+
+
+def test_the_loss_matches_values_worked_by_hand():
+    def agent(observations):
+        return torch.tensor([[0.75, 0.25], [0.75, 0.25]]).log(), torch.tensor([1.0, 1.0])
+
+    args = ppo.Args(norm_adv=False, clip_vloss=True, clip_coef=0.2, ent_coef=0.1, vf_coef=0.5)
+    old_logprobs, old_values, advantages = torch.tensor([0.5, 0.5]).log(), torch.zeros(2), torch.tensor([2.0, -1.0])
+    loss, _ = ppo.ppo_loss(agent, args, None, None, torch.tensor([0, 1]), old_logprobs, old_values, advantages)
+    policy = -(1.2 * 2 + 0.8 * -1) / 2  # the ratios, 1.5 and 0.5, are both clipped
+    value = ((0.2 - 2) ** 2 + (1 + 1) ** 2) / 4  # the worse of the clipped and unclipped errors
+    assert loss.item() == pytest.approx(policy + 0.5 * value - 0.1 * 0.562335, abs=1e-5)
+
+
+@pytest.mark.parametrize("network", ["small", "nature"])
+def test_a_rollout_agrees_with_the_whole_network_and_bootstraps_from_the_last_observation(network):
+    args = ppo.Args(network=network, frame_stack=3)
+    agent, setup = ppo.make_agent(args, 5), ppo.make_setup(args)
+    obs = torch.empty((6, 2, *setup.shape), dtype=torch.uint8)
+    with envs.VectorEnv(lambda: gym.wrappers.TimeLimit(setup.make(), 4), [1, 2], setup.shape, workers=1) as games:
+        actions, logprobs, values, next_values, outcomes = ppo.rollout(agent, games, obs)
+    logits, expected = agent(obs.flatten(0, 1))  # `nature` encoded only the newest frames
+    assert torch.allclose(values.flatten(), expected, atol=1e-4)
+    assert torch.allclose(logprobs.flatten(), logits.log_softmax(1)[range(12), actions.flatten()], atol=1e-4)
+
+    env = setup.make()
+    env.reset(seed=1)
+    last = [env.step(int(action))[0] for action in actions[:4, 0]][-1]
+    assert outcomes["truncated"][:, 0].tolist() == [False, False, False, True, False, False]
+    assert next_values[3, 0] == pytest.approx(agent(torch.from_numpy(last[None]))[1].item(), abs=1e-4)
+    assert next_values[3, 0] != pytest.approx(values[4, 0].item(), abs=1e-4)
+    assert np.array_equal(next_values[:3], values[1:4])
+
+
+def test_actions_are_drawn_from_the_policy():
+    torch.manual_seed(0)
+    agent, chances = ppo.make_agent(ppo.Args(), 3), torch.tensor([0.6, 0.3, 0.1])
+    agent.controller.actor.weight.data.zero_()
+    agent.controller.actor.bias.data = chances.log()
+    actions = ppo.act(agent, torch.zeros((2000, 1, 48, 48, 3), dtype=torch.uint8), None)[0]
+    assert torch.allclose(actions.bincount() / 2000, chances, atol=0.04)
+
+
+@pytest.mark.parametrize(("script", "size"), [(ppo, 48), (ppo_atari, 40)])
+def test_the_small_encoder_sees_every_pixel(script, size):
+    """Strides that do not fit drop the last rows, where CarRacing shows its speed."""
+    layers = script.make_encoder(script.Args()).layers
+    pixels = torch.randn(8, layers[0].in_channels, size, size, requires_grad=True)
+    layers(pixels).square().sum().backward()
+    assert pixels.grad.abs().sum(0).min() > 0
+
+
+def test_muon_steps_along_the_orthogonalised_gradient():
+    torch.manual_seed(0)
+    weight = torch.nn.Parameter(torch.zeros(8, 4, 2, 2))
+    weight.grad = torch.randn(8, 4, 2, 2) * torch.linspace(1, 5, 8)[:, None, None, None]
+    ppo.Muon([weight], {"lr": 1.0}).step()
+    u, _, vh = torch.linalg.svd(weight.grad.flatten(1), full_matrices=False)
+    in_gradients_basis = u.T @ -weight.data.flatten(1) @ vh.T / (0.4 * 16**0.5)
+    assert torch.allclose(in_gradients_basis, torch.eye(8), atol=0.35)
+
+
+def test_ppo_learns_to_drive():
+    call(ppo, "--total-timesteps", 16384, "--eval-episodes", 4, "--num-workers", 1, "--run-dir", "run")
+    metrics = rows("run/metrics.csv")
+    returns = [float(row["charts/episodic_return"]) for row in metrics if row["charts/episodic_return"]]
+    assert returns[0] < 20
+    assert float(metrics[-1]["eval/score"]) > 150
+
+
+def similarities(latents, anchors):
+    head = ppo.RelativeHead(*anchors.shape)
+    head.anchors = anchors
+    return head(latents)
+
+
+class TestRelativeHead:
+    generator = torch.Generator().manual_seed(0)
+    latents, anchors = torch.randn(7, 6, generator=generator), torch.randn(40, 6, generator=generator)
+    rotation = torch.linalg.qr(torch.randn(6, 6, generator=generator))[0]
+
+    def test_by_hand(self):
+        anchors = torch.tensor([[0.0, 0], [2, 0], [0, 20], [2, 20]])  # standardised: the corners (+-1, +-1)
+        expected = torch.tensor([[-1.0, 1, -1, 1]]) / 2**0.5
+        assert torch.allclose(similarities(torch.tensor([[5.0, 10]]), anchors), expected)
+
+    def test_is_unchanged_by_rotating_and_scaling_latents_of_equal_spread(self):
+        white = torch.linalg.svd(self.anchors - self.anchors.mean(0), full_matrices=False)[0]
+        moved = similarities(3 * self.latents @ self.rotation, 3 * white @ self.rotation)
+        assert torch.allclose(moved, similarities(self.latents, white), atol=1e-5)
+
+    def test_standardising_adds_invariance_to_each_units_scale_and_shift(self):
+        scale, shift = torch.tensor([1, 2, 0.5, 9, -3, 1]), torch.arange(6)
+        moved = similarities(self.latents * scale + shift, self.anchors * scale + shift)
+        assert torch.allclose(moved, similarities(self.latents, self.anchors), atol=1e-5)
+
+    def test_standardising_costs_invariance_to_rotation_when_spreads_differ(self):
+        latents, anchors = (z * torch.tensor([10, 1, 1, 1, 1, 1]) for z in (self.latents, self.anchors))
+        moved = similarities(latents @ self.rotation, anchors @ self.rotation)
+        assert (moved - similarities(latents, anchors)).abs().max() > 0.3
+
+    def test_a_dead_unit_changes_nothing(self):
+        padded = [torch.nn.functional.pad(z, (0, 1)) for z in (self.latents, self.anchors)]
+        assert torch.allclose(similarities(*padded), similarities(self.latents, self.anchors), atol=1e-5)
+
+
+def test_anchor_latents_are_a_moving_average_in_training_and_fresh_in_the_agent_file(tiny):
+    args = ppo.Args(head="relative", num_anchors=16)
+    frames = torch.from_numpy(np.load(tiny / "anchors.npz")["frames_0"][:16])
+    agent = ppo.make_agent(args, 5)
+    agent.head.anchors.fill_(1)
+    ppo.refresh_anchors(agent, frames, momentum=0.9)
+    assert torch.allclose(agent.head.anchors, 0.9 + 0.1 * agent.encoder(frames)[:, 0], atol=1e-6)
+    assert not agent.head.anchors.requires_grad
+
+    agent.load_state_dict(weights(tiny / "green_relative"))
+    assert torch.allclose(agent.head.anchors, agent.encoder(frames)[:, 0], atol=1e-5)
+
+
+@pytest.mark.parametrize(("script", "steps", "skip"), [(ppo, 5e6, 1), (ppo_atari, 1e7, 4)])
+def test_the_paper_preset_is_the_papers_protocol_and_flags_override_it(script, steps, skip):
+    args = script.parse_args(["--seed", "3", "--preset", "Paper", "--head", "relative", "--anchors", "a.npz"])
+    protocol = dict(
+        total_timesteps=steps, frame_skip=skip, size=84, frame_stack=4, num_envs=16, num_steps=128, num_minibatches=4,
+        update_epochs=4, optimizer="adam", learning_rate=2.5e-4, anneal_lr=True, gamma=0.99, gae_lambda=0.95,
+        clip_coef=0.1, clip_vloss=True, ent_coef=0.01, vf_coef=0.5, max_grad_norm=0.5, num_anchors=3136,
+        anchor_momentum=0.999, anchor_update="average",
+    )  # fmt: skip
+    assert {name: getattr(args, name) for name in protocol} == protocol
+    encoder, frames = script.make_encoder(args), torch.randint(256, (1, 4, 84, 84, 3), dtype=torch.uint8)
+    assert encoder(frames).shape == (1, 4, 3136)
+    assert torch.allclose(encoder(frames)[0, 2], encoder.layers(frames[:, 2].permute(0, 3, 1, 2) / 255)[0], atol=1e-5)
+    assert script.parse_args(["--gamma", "0.98", "--preset", "paper"]).gamma == 0.98
+
+
+def test_a_run_writes_its_files(tmp_path):
+    call(ppo, *TINY, "--task", "No-Idle", "--eval-every", 16, "--capture-video", "--run-dir", "run/")
+    files = {str(path.relative_to(tmp_path / "run")) for path in (tmp_path / "run").rglob("*.*")}
+    assert files == {"agent.pt", "config.json", "metrics.csv", "videos/16.gif", "videos/32.gif"}
+    assert json.loads((tmp_path / "run/config.json").read_text())["task"] == "no_idle"
+    metrics = rows("run/metrics.csv")
+    assert [(row["global_step"], row["frames"]) for row in metrics] == [("16", "128"), ("32", "256")]
+    assert all(row["eval/score"] and row["charts/SPS"] and row["losses/entropy"] for row in metrics)
+
+
+def test_the_same_seed_gives_the_same_weights_whatever_the_workers_and_logging(tiny):
+    call(ppo, *TINY, "--seed", 0, "--num-workers", 2, "--eval-every", 16, "--run-dir", "again")
+    first, again = weights(tiny / "green"), weights("again")
+    assert all(torch.equal(first[name], again[name]) for name in first)
+
+
+def minibatch(agent, device, count=8):
+    obs = torch.randint(256, (count, 2, 48, 48, 3), dtype=torch.uint8, device=device)
+    with torch.no_grad():
+        actions, logprobs, values, _ = ppo.act(agent, obs, None)
+    return [obs, actions, logprobs, values, torch.randn(count, device=device)]
+
+
+RELATIVE = ppo.Args(
+    network="nature", frame_stack=2, head="relative", num_anchors=8, anchor_update="average", update_epochs=1
+)
+
+
+def test_the_update_stays_on_the_device_and_never_reads_from_it():
+    """Meta tensors hold no data, so a host sync fails, and so does a tensor left on the CPU."""
+    agent = ppo.make_agent(RELATIVE, 5).to("meta")
+    batch = minibatch(agent, "meta")
+    optimizers = [ppo.Muon([agent.controller.layers[2].weight], {"lr": 0.1})]
+    assert ppo.update(agent, optimizers, RELATIVE, batch, batch[0]).is_meta
+
+
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+)
+def test_the_compiled_path_learns_what_the_eager_one_does_and_draws_fresh_actions(device):
+    # On the CPU, tracing without code generation needs no C++ compiler.
+    options = {"mode": "reduce-overhead"} if device == "cuda" else {"backend": "aot_eager"}
+    compiled = partial(torch.compile, fullgraph=True, dynamic=False, **options)
+    torch.manual_seed(0)
+    eager = ppo.make_agent(RELATIVE, 5).to(device)
+    anchors = minibatch(eager, device)[0]
+    ppo.refresh_anchors(eager, anchors)
+    batch, agent, losses = minibatch(eager, device, 64), copy.deepcopy(eager), []
+    for one, loss in ((eager, ppo.ppo_loss), (agent, compiled(ppo.ppo_loss))):
+        torch.manual_seed(1)
+        optimizers = [torch.optim.SGD(one.parameters(), 0.01)]
+        losses.append(torch.stack([ppo.update(one, optimizers, RELATIVE, batch, anchors, loss) for _ in range(3)]))
+    assert torch.allclose(losses[0][:, :4], losses[1][:, :4], atol=5e-3, rtol=0.02)
+    assert not torch.allclose(losses[0][0], losses[0][2], atol=5e-3, rtol=0.02), "the updates did something"
+
+    act = compiled(ppo.act)
+    with torch.no_grad():
+        draws = {tuple(act(agent, batch[0], agent.encode(batch[0]))[0].tolist()) for _ in range(5)}
+    assert len(draws) == 5
