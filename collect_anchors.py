@@ -304,7 +304,7 @@ def replay(recording: Arrays, setup: envs.Setup) -> Iterator[tuple[int, int, np.
                 observation, reward, terminated, truncated, _ = games[task].step(action)
                 if abs(float(reward) - expected) > 1e-6 or ((terminated or truncated) and step < length - 1):
                     raise Refusal(f"the replay under {setup.visual} diverged at step {step} of seed {seed}, so its "
-                                  "frames would not be pairs: collect a new set, with every visual at once")  # fmt: skip
+                                  "frames would not be pairs: collect a new set with all visuals")  # fmt: skip
                 yield episode, step, observation
             bar.update(length)
 
@@ -390,7 +390,9 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
                 raise Refusal(f"{path} unpacks to over {MAX_BYTES >> 30} GiB, the limit: use a smaller {kind} file")
-            if (found := "anchor" if "meta.npy" in archive.namelist() else "agent") != kind != "checkpoint":
+            names = {Path(name).name for name in archive.namelist()}
+            found = "anchor" if "meta.npy" in names else "agent" if "data.pkl" in names else kind
+            if found != kind != "checkpoint":
                 raise Refusal(f"{path} looks like an {found} file, where an {kind} file belongs: check the flags")
         yield
     except Refusal:

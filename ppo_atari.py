@@ -450,7 +450,7 @@ def update(
             loss, losses = ppo_loss(agent, args, anchors, *(column.index_select(0, mb_inds) for column in batch))
             figures.append(losses.clone())
             loss.backward()
-            nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
+            nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
@@ -566,7 +566,9 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
                 raise Refusal(f"{path} unpacks to over {MAX_BYTES >> 30} GiB, the limit: use a smaller {kind} file")
-            if (found := "anchor" if "meta.npy" in archive.namelist() else "agent") != kind != "checkpoint":
+            names = {Path(name).name for name in archive.namelist()}
+            found = "anchor" if "meta.npy" in names else "agent" if "data.pkl" in names else kind
+            if found != kind != "checkpoint":
                 raise Refusal(f"{path} looks like an {found} file, where an {kind} file belongs: check the flags")
         yield
     except Refusal:
@@ -721,7 +723,7 @@ class Run:
             write_atomically(self.path / "metrics.csv", text.getvalue().encode())
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
             self.exits.callback(signal.signal, number, signal.signal(number, self.stop))
-        self.exits.callback(lambda: self.score is not None or self.save())
+        self.exits.callback(lambda: self.save() if self.score is None else None)
         total = self.args.total_timesteps - self.args.total_timesteps % (self.args.num_envs * self.args.num_steps)
         self.bar = self.exits.enter_context(tqdm(total=total, initial=last["global_step"], unit="step", delay=1))
         self.started = time.monotonic() - last["seconds"]

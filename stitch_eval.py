@@ -224,7 +224,7 @@ class Pairs:
 
 def affine(weight: Tensor, bias: Tensor) -> nn.Linear:
     """The layer that computes x @ weight + bias."""
-    layer = nn.Linear(*weight.shape, device="meta")
+    layer = nn.Linear(weight.shape[0], weight.shape[1], device="meta")
     layer.load_state_dict({"weight": weight.T.float().contiguous(), "bias": bias.float()}, assign=True)
     return layer
 
@@ -434,8 +434,8 @@ def check_pair(encoder: Trained, controller: Trained, anchors: Anchors | None, a
     if anchors:
         check_anchors(anchors.path, anchors.meta, theirs, [ours.visual, theirs.visual])
     elif methods & set(MAPS):
-        raise Refusal(f"a map between {pair} needs --anchors. Run: python collect_anchors.py "
-                      f"--drivers {shlex.quote(controller.name)} --visuals {visuals} --out anchors/pair.npz")  # fmt: skip
+        collect = f"collect_anchors.py --drivers {shlex.quote(controller.name)} --visuals {visuals}"
+        raise Refusal(f"a map between {pair} needs --anchors. Run: python {collect} --out anchors/pair.npz")
 
 
 def save_agent(path: Path, stitched: Stitched, setup: envs.Setup) -> None:
@@ -527,6 +527,8 @@ def score(
         "actions": "sampled" if is_sampled(setup, args) else "greedy",
         "renderer": None if setup.is_atari else setup.renderer,
         "sticky_actions": setup.sticky_actions if setup.is_atari else None,
+        "action_agreement": None,
+        "cka": None,
     }
     source = [
         encoder.digest,
@@ -564,10 +566,10 @@ def print_table(title: str, cells: dict[tuple[str, str], list[Any]], method: str
     def summary(rows: list[Any]) -> str:
         first, values = rows[0], [row["score"] for row in rows]
         notes = [first["method"]] * (first["method"] != method)
-        if "cka" in first and first["method"] != "end_to_end":
+        if first["cka"] is not None and first["method"] != "end_to_end":
             notes += [f"{first['action_agreement']:.0%} agree"]
         if values[0] is None:
-            return ", ".join(notes + ([f"CKA {first['cka']:.2f}"] if "cka" in first else [])) or "-"
+            return ", ".join(notes + ([f"CKA {first['cka']:.2f}"] if first["cka"] is not None else [])) or "-"
         if first["renderer"] is None:  # Atari. A race differs by its track, and its time limit is part of the task.
             if (distinct := len({row["ending"] for row in rows})) < len(rows):
                 notes += [f"only {distinct} of {len(rows)} episodes differ"]
@@ -629,7 +631,9 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
                 raise Refusal(f"{path} unpacks to over {MAX_BYTES >> 30} GiB, the limit: use a smaller {kind} file")
-            if (found := "anchor" if "meta.npy" in archive.namelist() else "agent") != kind != "checkpoint":
+            names = {Path(name).name for name in archive.namelist()}
+            found = "anchor" if "meta.npy" in names else "agent" if "data.pkl" in names else kind
+            if found != kind != "checkpoint":
                 raise Refusal(f"{path} looks like an {found} file, where an {kind} file belongs: check the flags")
         yield
     except Refusal:

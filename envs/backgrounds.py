@@ -43,8 +43,8 @@ def read_clip(path: Path, room: int) -> np.ndarray:
     else:
         video = cv2.VideoCapture(str(path))
         room = -1 if video.get(cv2.CAP_PROP_FRAME_COUNT) > room else room
-        while len(frames) <= room and (image := video.read()[1]) is not None:
-            frames.append(cv2.resize(image, (WIDTH, HEIGHT), interpolation=cv2.INTER_AREA))
+        while len(frames) <= room and (frame := video.read()[1]) is not None:
+            frames.append(cv2.resize(frame, (WIDTH, HEIGHT), interpolation=cv2.INTER_AREA))
     if len(frames) > room:
         raise Refusal(f"{path} takes the background past {MAX_FRAMES:,} frames: use fewer or shorter files")
     if not frames:

@@ -176,7 +176,7 @@ def make_carracing(
     """A CarRacing variation. `renderer="gymnasium"` is the reference: Gymnasium's own simulator and pygame drawing."""
     settings = dict(visual=visual, task=task, size=size, frame_skip=frame_skip, frame_stack=frame_stack)
     env = CarRacing(**settings, renderer=renderer)  # type: ignore[arg-type]
-    env.spec = gym.envs.registration.EnvSpec(ENV_ID, CarRacing, kwargs={**settings, "renderer": renderer})
+    env.spec = gym.envs.registration.EnvSpec(ENV_ID, f"{__name__}:CarRacing", kwargs=settings | {"renderer": renderer})
     return env
 
 

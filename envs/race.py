@@ -140,6 +140,8 @@ class Race:
 class StockRace(car_racing.CarRacing):
     """The same episode on Gymnasium's unchanged simulator, which draws only when asked."""
 
+    reward: float
+
     def __init__(self, rng: np.random.Generator) -> None:
         super().__init__(continuous=False)
         self.np_random = rng
@@ -160,14 +162,16 @@ class StockRace(car_racing.CarRacing):
 
     def _render(self, mode: str) -> Any:
         """`step` calls this for every frame; `draw` does the work instead."""
+        self.shown_reward = self.reward  # the dashboard is drawn before the frame's cost is charged
 
     def draw(self, size: int, background: Any, grass: Any, zoom: float) -> np.ndarray:
         self.bg_color, self.grass_color = background, grass
         stock_zoom, car_racing.ZOOM = car_racing.ZOOM, zoom  # Gymnasium keeps the zoom in a global
+        reward, self.reward = self.reward, self.shown_reward
         try:
             frame = super()._render("state_pixels")
         finally:
-            car_racing.ZOOM = stock_zoom
+            car_racing.ZOOM, self.reward = stock_zoom, reward
         return frame if len(frame) == size else self._create_image_array(self.surf, (size, size))
 
     def __del__(self) -> None:

@@ -149,7 +149,7 @@ class Renderer:
         cos, sin = math.cos(angle) * density / zoom, math.sin(angle) * density / zoom
         wide, high = WINDOW_W / size, WINDOW_H / size
         right, down = wide / 2 - CAR_X - 0.5, high / 2 - CAR_Y - 0.5
-        self.camera.flat = (  # type: ignore[misc]
+        self.camera.flat = (  # type: ignore[misc, assignment]
             cos * wide, sin * high, cos * right + sin * down + (position.x + PLAYFIELD) * density - 0.5,
             sin * wide, -cos * high, sin * right - cos * down + (position.y + PLAYFIELD) * density - 0.5,
         )  # fmt: skip

@@ -3,10 +3,12 @@
 import contextlib
 import mmap
 import os
+import select
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Self
@@ -17,10 +19,20 @@ import numpy as np
 from envs.names import Refusal
 
 MakeEnv = Callable[[], gym.Env[np.ndarray, Any]]
+SPIN_SECONDS = float(os.environ.get("SPIN", 0.002))
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def hear(pipe: Connection) -> None:
+    """Wait for a byte. Waking a sleeping core takes longer than a step does, so stay awake for a moment first."""
+    deadline, file = time.monotonic() + SPIN_SECONDS, pipe.fileno()
+    while not select.select([file], [], [], 0)[0] and time.monotonic() < deadline:
+        os.sched_yield()  # to any other run on this core
+    if not os.read(file, 1):
+        raise EOFError
 
 
 class Share:
@@ -52,8 +64,8 @@ def serve(file: int) -> None:
         make_env, *rest = parent.recv()
         share = Share(make_env.fn, *rest)
         while True:
-            parent.send_bytes(b"")
-            parent.recv_bytes()
+            os.write(file, b".")
+            hear(parent)
             share.step()
 
 
@@ -114,7 +126,7 @@ class VectorEnv:
         self.actions[:] = actions
         with contextlib.suppress(ConnectionError):  # `wait` reports a dead worker
             for pipe in self.pipes:
-                pipe.send_bytes(b"")
+                os.write(pipe.fileno(), b".")
         self.share.step()
         self.wait()
         return self.outcomes.copy()
@@ -122,7 +134,7 @@ class VectorEnv:
     def wait(self) -> None:
         try:
             for pipe in self.pipes:
-                pipe.recv_bytes()
+                hear(pipe)
         except (EOFError, ConnectionError):
             raise Refusal(
                 "an environment's worker died: run the command again, with --num-workers 1 to see why"

@@ -47,8 +47,10 @@ def test_a_dead_worker_is_reported():
             games.step(np.zeros(2))
 
 
-@pytest.mark.parametrize("setup", [SETUP, envs.Setup("Breakout", "green", size=24, frame_skip=4, sticky_actions=0.25)])
-def test_an_episode_does_not_depend_on_how_many_run_at_once(setup):
+@pytest.mark.parametrize("game", ["CarRacing", "Breakout"])
+def test_an_episode_does_not_depend_on_how_many_run_at_once(game):
+    setup = envs.Setup(game, "green", size=24, frame_skip=4, sticky_actions=0.25)
+
     def played(batch):
         episodes = envs.play(setup, lambda seen: wobble(seen)[:, :4], range(3), sampled=True, max_steps=60, batch=batch)
         return sorted(episodes, key=lambda episode: episode.seed)

@@ -45,7 +45,7 @@ def test_an_affine_map_is_recovered(method, width):
 
 def test_only_kernel_recovers_a_bend():
     def bent(x):
-        return (x - 1).abs() @ matrix(4, 6)
+        return (x - 1).square() @ matrix(4, 6)
 
     assert fit("kernel", bent, width=4, kernel_features=512) < 0.15 < 0.9 < fit("ridge", bent, width=4)
 
