@@ -2,6 +2,7 @@
 
     python collect_anchors.py --drivers runs/red_slow --visuals green red --num-anchors 8000 --out anchors/a.npz
     python collect_anchors.py --drivers scripted --visuals green red --num-anchors 288 --out anchors/carracing.npz
+    python collect_anchors.py --drivers runs/green runs/red --pairing none --out anchors/unpaired.npz
     python collect_anchors.py --add --visuals blue far --out anchors/a.npz
 
 A contact sheet is written beside the file, to check the pairs by eye.
@@ -20,7 +21,7 @@ import shlex
 import sys
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, fields, make_dataclass, replace
 from pathlib import Path
 from types import ModuleType
@@ -51,13 +52,13 @@ class Recording:
     random_actions: float = 0.1
     """the share of a driver's actions that are random"""
     num_anchors: int = 8000
-    """moments to keep"""
+    """moments to keep; with --pairing none, steps for each agent"""
     steps: int | None = None
     """moments to choose from, shared equally by the drivers; by default twice as many, and at least 2,000"""
     selection: Literal["random", "farthest"] = "random"
     """farthest-point selection spreads the anchors over what the frames show"""
-    pairing: Literal["replay", "recolour"] = "replay"
-    """play the actions again under each visual, or repaint the first visual's pixels"""
+    pairing: Literal["replay", "recolour", "none"] = "replay"
+    """play the actions again under each visual, repaint the first visual's pixels, or let each agent play alone"""
     seed: int = 0
     """seeds the episodes, the actions and the selection"""
 
@@ -138,16 +139,20 @@ class Encoder(nn.Module):
 
     centre: Tensor
 
-    def __init__(self, layers: nn.Sequential, per_frame: bool, centre: list[float], scale: float) -> None:
+    def __init__(
+        self, layers: nn.Sequential, per_frame: bool, centre: list[float], scale: float, motion: int = 1
+    ) -> None:
         super().__init__()
-        self.layers, self.per_frame, self.scale = layers, per_frame, scale
+        self.layers, self.per_frame, self.scale, self.motion = layers, per_frame, scale, motion
         self.register_buffer("centre", torch.tensor(centre))
 
     def forward(self, observations: Tensor) -> Tensor:
         if self.per_frame or observations.shape[1] == 1:
             pixels = observations.flatten(0, 1)
         else:  # frames become channels; plane by plane is three times as fast as `cat`
-            pixels = torch.stack([plane for frame in observations.unbind(1) for plane in frame.unbind(-1)], dim=-1)
+            *older, newest = observations.short().unbind(1)
+            frames = [*(newest.add(frame - newest, alpha=self.motion) for frame in older), newest]
+            pixels = torch.stack([plane for frame in frames for plane in frame.unbind(-1)], dim=-1)
         rows = pixels.flatten(2).float()
         rows = rows.sub_(self.centre.repeat(rows.shape[2] // 3)).div_(self.scale)
         latents = self.layers(rows.view(pixels.shape).permute(0, 3, 1, 2))  # channels-last, which convolutions prefer
@@ -319,10 +324,65 @@ def replayed_frames(recording: Arrays, setup: envs.Setup) -> np.ndarray:
     return frames
 
 
+def play_alone(trained: Trained, seeds: range, steps: int, random_actions: float, seed: int) -> dict[str, np.ndarray]:
+    """An agent's play in its own environment: each step's button, and the reward and frames that followed."""
+    env: Any = trained.setup.make()
+    rng, frames = np.random.default_rng([seed, seeds.start]), np.empty((steps, *trained.setup.shape), np.uint8)
+    actions, rewards, episodes, started, left = [], [], [], [], 0
+    for step in tqdm(range(steps), desc=Path(trained.name).name, unit="step", delay=1):
+        if not left:
+            started.append(seeds[rng.integers(len(seeds))])
+            observation, left = (
+                env.reset(seed=started[-1])[0],
+                min(math.ceil(steps / 5), 1600 // trained.setup.frame_skip),
+            )
+        logits = trained.agent.policy(observation[None])[0] * (rng.random() >= random_actions)
+        actions.append(int(np.argmax(logits + rng.gumbel(size=len(logits)))))
+        observation, reward, terminated, truncated, _ = env.step(actions[-1])
+        frames[step], left = observation, 0 if terminated or truncated else left - 1
+        rewards.append(reward)
+        episodes.append(len(started) - 1)
+    columns = {"buttons": trained.setup.buttons(actions), "rewards": rewards, "episode": episodes, "seeds": started}
+    return {"frames": frames} | {name: np.array(column) for name, column in columns.items()}
+
+
+def strip(frames: np.ndarray, visual: str) -> np.ndarray:
+    """A row of the contact sheet."""
+    row = np.hstack([cv2.resize(frame, (120, 120), interpolation=cv2.INTER_NEAREST_EXACT) for frame in frames[:10, -1]])
+    row = np.pad(row, ((22, 0), (0, 0), (0, 0)))
+    return cv2.putText(row, Path(visual).name, (4, 16), cv2.FONT_HERSHEY_SIMPLEX, 0.5, (255, 255, 255))
+
+
+@contextlib.contextmanager
+def writing(path: Path, meta: dict[str, Any]) -> Iterator[Callable[[str, np.ndarray], None]]:
+    """Gives a function that adds an array to the file, so that only one need be in memory uncompressed."""
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+
+        def put(name: str, array: np.ndarray) -> None:
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+        yield put
+        put("meta", np.array(json.dumps(meta)))
+    write_atomically(path, buffer.getbuffer())
+
+
+def write_alone(path: Path, meta: dict[str, Any], agents: list[Any], args: Args) -> np.ndarray:
+    """Write each agent's own play, on seeds that no other meets. Returns a contact sheet."""
+    strips = []
+    with writing(path, meta) as put:
+        for index, agent in enumerate(agents):
+            seeds = envs.ANCHOR_SEEDS[index :: len(agents)]
+            recording = play_alone(agent, seeds, args.num_anchors, args.random_actions, args.seed)
+            for name, array in recording.items():
+                put(f"{name}_{index}", array)
+            strips.append(strip(recording["frames"][:: max(args.num_anchors // 10, 1)], agent.setup.visual))
+    return np.vstack(strips)
+
+
 def write_set(path: Path, meta: dict[str, Any], recording: Arrays, stored: list[str]) -> np.ndarray:
     """Write the file one visual at a time, copying those in `stored` from the old file. Returns a contact sheet."""
-    setup, buffer, strips = envs.Setup(**meta["setup"]), io.BytesIO(), []
-    first = np.empty(0)
+    setup, first, strips = envs.Setup(**meta["setup"]), np.empty(0), []
 
     def frames_under(visual: str) -> np.ndarray:
         if visual in stored:
@@ -333,26 +393,14 @@ def write_set(path: Path, meta: dict[str, Any], recording: Arrays, stored: list[
             )
         return replayed_frames(recording, replace(setup, visual=visual))
 
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-
-        def put(name: str, array: np.ndarray) -> None:
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
-
-        for name, array in {"meta": np.array(json.dumps(meta)), **recording}.items():
+    with writing(path, meta) as put:
+        for name, array in recording.items():
             put(name, array)
         for index, visual in enumerate(meta["visuals"]):
             put(f"frames_{index}", frames := frames_under(visual))
             if index == 0 and is_recoloured(meta):
                 first = frames
-            strip = np.hstack(
-                [cv2.resize(frame, (120, 120), interpolation=cv2.INTER_NEAREST_EXACT) for frame in frames[:10, -1]]
-            )
-            strip = np.pad(strip, ((22, 0), (0, 0), (0, 0)))
-            strips.append(
-                cv2.putText(strip, Path(visual).name, (4, 16), cv2.FONT_HERSHEY_SIMPLEX, 0.5, (255, 255, 255))
-            )
-    write_atomically(path, buffer.getbuffer())
+            strips.append(strip(frames, visual))
     return np.vstack(strips)
 
 
@@ -425,8 +473,10 @@ def anchor_header(path: Path) -> dict[str, Any]:
 
 def check_anchors(path: Path, meta: dict[str, Any], setup: envs.Setup, visuals: list[str]) -> None:
     theirs, collect = envs.Setup(**meta["setup"]), "Run: python collect_anchors.py"
+    fix = f"{collect} --env-id {setup.env_id} {setup.flags} --visuals {shlex.join(visuals)} --out anchors/new.npz"
+    if "alone" in meta:
+        raise Refusal(f"{path} holds no pairs, so it serves only --methods unpaired. {fix}")
     if (theirs.env_id, theirs.preprocessing) != (setup.env_id, setup.preprocessing):
-        fix = f"{collect} --env-id {setup.env_id} {setup.flags} --visuals {shlex.join(visuals)} --out anchors/new.npz"
         raise Refusal(f"{path} holds {theirs.env_id} with {theirs.flags}, which does not fit. {fix}")
     if missing := sorted(set(visuals) - set(meta["visuals"])):
         raise Refusal(f"{path} has no {' or '.join(missing)} frames. "
@@ -473,9 +523,8 @@ def rebuild(file: dict[str, Any], encoder_script: ModuleType | None, controller_
         if encoder_script:
             encoder = scripted(encoder_script, "encoder").encoder
         else:
-            encoder = Encoder(
-                build(file["encoder"]["layers"]), file["encoder"]["per_frame"], [0.0] * 3, file["encoder"]["scale"]
-            )
+            inputs = {name: file["encoder"][name] for name in ("per_frame", "scale", "motion")}
+            encoder = Encoder(build(file["encoder"]["layers"]), centre=[0.0] * 3, **inputs)
         if controller_script:
             whole = scripted(controller_script, "controller")
             head, controller = whole.head, whole.controller
@@ -567,7 +616,7 @@ def tidy(argv: list[str]) -> list[str]:
                 if "int" in kind and (number := float(item.replace(",", "_"))).is_integer():
                     item = str(int(number))
             if item or not is_list:
-                words.append(item.lower() if "Literal" in kind and item != "None" else item)
+                words.append(item.lower() if "Literal" in kind and (item != "None" or "'none'" in kind) else item)
     return words
 
 
@@ -628,16 +677,25 @@ def load_drivers(args: Args) -> tuple[list[Trained | str], envs.Setup]:
     return drivers or ["random" if setup.is_atari else "scripted"], replace(setup, visual=args.visuals[0])
 
 
+def check_alone(drivers: list[Trained | str], args: Args) -> None:
+    agents = [driver for driver in drivers if isinstance(driver, Trained)]
+    if len(agents) < len(drivers):
+        raise Refusal("with --pairing none each agent plays alone: name trained agents, and no others, as --drivers")
+    if {replace(agents[0].setup, visual=one).visual for one in args.visuals} - {one.setup.visual for one in agents}:
+        raise Refusal("with --pairing none each agent sees only its own visual: leave out --visuals")
+    if args.selection != "random" or args.steps not in (None, args.num_anchors):
+        raise Refusal("--pairing none keeps every step: use --num-anchors, and leave out --steps and --selection")
+
+
 def plan(args: Args, path: Path) -> tuple[dict[str, Any], list[Trained | str]]:
     """The header of the set as it stands: the one in the file, or a new one with no visuals yet."""
     if args.add:
-        if changed := [
-            one.name
-            for one in fields(Args)
-            if one.name not in vars(Running()) and getattr(args, one.name) != getattr(Args(), one.name)
-        ]:
-            raise Refusal(f"--add replays the set's own recording: leave out --{changed[0].replace('_', '-')}")
-        return anchor_header(path), []
+        for name, default in asdict(Args()).items():
+            if name not in vars(Running()) and getattr(args, name) != default:
+                raise Refusal(f"--add replays the set's own recording: leave out --{name.replace('_', '-')}")
+        if "alone" in (old := anchor_header(path)):
+            raise Refusal(f"{path} holds no pairs, so no visual can be added: collect a new set with all the drivers")
+        return old, []
     drivers, setup = load_drivers(args)
     steps = args.steps or max(2 * args.num_anchors, 2000)
     if steps < args.num_anchors:
@@ -645,26 +703,22 @@ def plan(args: Args, path: Path) -> tuple[dict[str, Any], list[Trained | str]]:
     request = {one.name: getattr(args, one.name) for one in fields(Recording)}
     request |= {"drivers": [getattr(driver, "digest", driver) for driver in drivers], "steps": steps}
     meta = {"kind": "anchor", "format_version": FORMAT_VERSION, "setup": asdict(setup), "request": request}
-    meta |= {
-        "drivers": [getattr(driver, "name", driver) for driver in drivers],
-        "count": args.num_anchors,
-        "visuals": [],
-    }
+    names = [getattr(driver, "name", driver) for driver in drivers]
+    meta |= {"drivers": names, "count": args.num_anchors, "visuals": []}
+    if args.pairing == "none":
+        check_alone(drivers, args)
+        meta |= {"alone": request["drivers"], "id": digest_of(request)}
     if not path.exists():
         return meta, drivers
     old = anchor_header(path)
     if (old["request"], old["setup"] | {"visual": setup.visual}) != (request, meta["setup"]):
-        raise Refusal(
-            f"{path} holds another set, which agents may rely on: choose another --out, or add visuals with --add"
-        )
-    return old, []
+        raise Refusal(f"{path} holds another set, which agents may rely on: choose another --out, or use --add")
+    return old, drivers
 
 
 @torch.no_grad()
 def experiment(argv: list[str]) -> None:
-    args = parse_flags(
-        [word.replace("recolor", "recolour") if word.lower().split("=")[-1] == "recolor" else word for word in argv], {}
-    )
+    args = parse_flags([re.sub(r"(?i)^(--pairing=)?recolor$", r"\1recolour", word) for word in argv], {})
     torch.set_num_threads(1)
     path = Path(args.out).expanduser()
     if path.suffix.lower() != ".npz":
@@ -673,7 +727,7 @@ def experiment(argv: list[str]) -> None:
     meta, drivers = plan(args, path)
     setup, stored = envs.Setup(**meta["setup"]), meta["visuals"]
     meta["visuals"] = list(dict.fromkeys(stored + [replace(setup, visual=visual).visual for visual in args.visuals]))
-    if len(meta["visuals"]) * meta["count"] * math.prod(setup.shape) > 0.99 * MAX_BYTES:
+    if len(meta.get("alone", meta["visuals"])) * meta["count"] * math.prod(setup.shape) > 0.99 * MAX_BYTES:
         raise Refusal(f"the frames would take over {MAX_BYTES >> 30} GiB, the limit: use fewer anchors or visuals")
     for visual in meta["visuals"][len(stored) :]:  # whatever cannot be drawn is refused before any driving
         replace(setup, visual=visual).make()
@@ -682,20 +736,23 @@ def experiment(argv: list[str]) -> None:
 
     track = args.track or os.environ.get("WANDB_SWEEP_ID")
     with tracking(args, path.stem) if track else contextlib.nullcontext() as run:
-        if stored:
+        if "alone" in meta:
+            sheet = write_alone(path, meta, drivers, args)
+        elif stored:
             with reading(path, "anchor"), np.load(path, allow_pickle=False) as file:
                 recording = {name: file[name] for name in RECORDING}
+            sheet = write_set(path, meta, recording, stored)
         else:
             recording = record(drivers, setup, meta["request"]["steps"], args)
             played = [recording[name].tolist() for name in RECORDING if name != "rewards"]
             meta["id"] = digest_of(setup.env_id, setup.preprocessing, setup.sticky_actions, played)
-        sheet = write_set(path, meta, recording, stored)
+            sheet = write_set(path, meta, recording, stored)
         write_atomically(path.with_suffix(".png"), cv2.imencode(".png", sheet[..., ::-1])[1].tobytes())
         if run:
-            run.log({"num_anchors": meta["count"], "episodes": len(recording["seeds"])})
+            run.log({"num_anchors": meta["count"]})
             run.log_artifact(str(path), name=f"anchors-{meta['id']}", type="dataset")
-    print(f"{path} holds {meta['count']:,} anchors from {len(recording['seeds'])} episodes under "
-          f"{', '.join(meta['visuals'])}. See {path.with_suffix('.png')}.")  # fmt: skip
+    what = "steps of each agent's own play" if "alone" in meta else f"anchors under {', '.join(meta['visuals'])}"
+    print(f"{path} holds {meta['count']:,} {what}. See {path.with_suffix('.png')}.")
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -81,6 +81,8 @@ class Network:
 
     network: Literal["small", "nature"] = "small"
     """`small` sees the frames together; `nature` is the paper's, and sees each apart"""
+    motion: int = 8
+    """`small` magnifies the change between frames this much, so that a ball stands out; use 1 on noise or video"""
     head: Literal["absolute", "relative"] = "absolute"
     """give the controller the latent itself, or its cosine similarity to each anchor's latent"""
     anchors: str | None = None
@@ -97,8 +99,8 @@ class Network:
 class PPO:
     """The algorithm."""
 
-    total_timesteps: int = 614_400
-    """agent decisions to train for"""
+    total_timesteps: int = 409_600
+    """agent decisions to train for; `fast` gives Boxing 614,400 and other games 2,048,000"""
     optimizer: Literal["muon", "adam"] = "muon"
     """`muon` orthogonalises the steps of the hidden layers, and needs fewer samples"""
     learning_rate: float = 1e-3
@@ -115,7 +117,7 @@ class PPO:
     """passes over each rollout"""
     gamma: float = 0.99
     """the discount for each step"""
-    gae_lambda: float = 0.9
+    gae_lambda: float = 0.8
     """how far advantages look ahead before they trust the critic"""
     clip_coef: float = 0.2
     """how far an action's probability ratio may move from 1 and still be rewarded"""
@@ -123,9 +125,9 @@ class PPO:
     """limit the critic's moves in the same way"""
     norm_adv: bool = True
     """standardise the advantages in each minibatch"""
-    ent_coef: float = 0.01
+    ent_coef: float = 0.02
     """the weight of the entropy bonus"""
-    vf_coef: float = 0.5
+    vf_coef: float = 6.0
     """the weight of the critic's loss"""
     max_grad_norm: float = 0.5
     """longer gradients are shortened to this"""
@@ -171,7 +173,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         network="nature", num_anchors=3136, anchor_update="average",
         total_timesteps=10_000_000, optimizer="adam", learning_rate=2.5e-4, num_steps=128, num_minibatches=4,
         update_epochs=4, gamma=0.99, gae_lambda=0.95, clip_coef=0.1, clip_vloss=True, ent_coef=0.01,
-        eval_every=1_000_000,
+        vf_coef=0.5, eval_every=1_000_000,
     ),
 }  # fmt: skip
 
@@ -181,7 +183,13 @@ RANGES: dict[str, tuple[float, float]] = {
     "num_workers": (1, 1024), "torch_threads": (1, 1024), "eval_every": (0, 10**11), "eval_episodes": (1, 10_000),
     **dict.fromkeys(("gamma", "gae_lambda", "clip_coef", "anchor_momentum"), (0, 1)),
     **dict.fromkeys(("learning_rate", "ent_coef", "vf_coef", "max_grad_norm"), (0, math.inf)),
+    "motion": (1, 64),
 }  # fmt: skip
+
+
+def preset_defaults(args: Args) -> dict[str, Any]:
+    lengths = {"PongNoFrameskip-v4": 409_600, "BoxingNoFrameskip-v4": 614_400}
+    return {"total_timesteps": lengths.get(make_setup(args).env_id, 2_048_000)} | PRESETS[args.preset]
 
 
 # ---- The environment ----
@@ -213,16 +221,20 @@ class Encoder(nn.Module):
 
     centre: Tensor
 
-    def __init__(self, layers: nn.Sequential, per_frame: bool, centre: list[float], scale: float) -> None:
+    def __init__(
+        self, layers: nn.Sequential, per_frame: bool, centre: list[float], scale: float, motion: int = 1
+    ) -> None:
         super().__init__()
-        self.layers, self.per_frame, self.scale = layers, per_frame, scale
+        self.layers, self.per_frame, self.scale, self.motion = layers, per_frame, scale, motion
         self.register_buffer("centre", torch.tensor(centre))
 
     def forward(self, observations: Tensor) -> Tensor:
         if self.per_frame or observations.shape[1] == 1:
             pixels = observations.flatten(0, 1)
         else:  # frames become channels; plane by plane is three times as fast as `cat`
-            pixels = torch.stack([plane for frame in observations.unbind(1) for plane in frame.unbind(-1)], dim=-1)
+            *older, newest = observations.short().unbind(1)
+            frames = [*(newest.add(frame - newest, alpha=self.motion) for frame in older), newest]
+            pixels = torch.stack([plane for frame in frames for plane in frame.unbind(-1)], dim=-1)
         rows = pixels.flatten(2).float()
         rows = rows.sub_(self.centre.repeat(rows.shape[2] // 3)).div_(self.scale)
         latents = self.layers(rows.view(pixels.shape).permute(0, 3, 1, 2))  # channels-last, which convolutions prefer
@@ -295,7 +307,8 @@ def make_encoder(args: Args) -> Encoder:
     )  # fmt: skip
     # Subtracting one fixed colour, the median of a first frame, keeps a bright background from drowning the sprites.
     first_frame = make_setup(args).make().reset(seed=envs.TRAINING_SEEDS[0])[0]
-    return Encoder(layers, per_frame=False, centre=np.median(first_frame, axis=(0, 1, 2)).tolist(), scale=64.0)
+    centre = np.median(first_frame, axis=(0, 1, 2)).tolist()
+    return Encoder(layers, per_frame=False, centre=centre, scale=128.0, motion=args.motion)
 
 
 def make_agent(args: Args, num_actions: int) -> Agent:
@@ -601,8 +614,10 @@ def anchor_header(path: Path) -> dict[str, Any]:
 
 def check_anchors(path: Path, meta: dict[str, Any], setup: envs.Setup, visuals: list[str]) -> None:
     theirs, collect = envs.Setup(**meta["setup"]), "Run: python collect_anchors.py"
+    fix = f"{collect} --env-id {setup.env_id} {setup.flags} --visuals {shlex.join(visuals)} --out anchors/new.npz"
+    if "alone" in meta:
+        raise Refusal(f"{path} holds no pairs, so it serves only --methods unpaired. {fix}")
     if (theirs.env_id, theirs.preprocessing) != (setup.env_id, setup.preprocessing):
-        fix = f"{collect} --env-id {setup.env_id} {setup.flags} --visuals {shlex.join(visuals)} --out anchors/new.npz"
         raise Refusal(f"{path} holds {theirs.env_id} with {theirs.flags}, which does not fit. {fix}")
     if missing := sorted(set(visuals) - set(meta["visuals"])):
         raise Refusal(f"{path} has no {' or '.join(missing)} frames. "
@@ -638,12 +653,12 @@ def agent_file(agent: Agent, args: Args, identity: dict[str, Any]) -> dict[str, 
     """All that the other scripts need to rebuild an agent, and to check that they have."""
     setup, encoder, controller = make_setup(args), agent.encoder, agent.controller
     origin = {"script": identity["script"], "seed": args.seed, "settings": asdict(args)}
+    inputs = {name: getattr(encoder, name) for name in ("per_frame", "scale", "motion")}
     probe = np.random.default_rng(0).integers(256, size=(2, *setup.shape), dtype=np.uint8)
     return {
         "settings": asdict(args),
         "setup": asdict(setup),
-        "encoder": origin
-        | {"layers": describe(encoder.layers), "per_frame": encoder.per_frame, "scale": encoder.scale},
+        "encoder": origin | inputs | {"layers": describe(encoder.layers)},
         "bridge": describe(agent.bridge),
         "anchors": {"id": identity["anchors"], "count": args.num_anchors} if args.head == "relative" else None,
         "controller": origin | {name: describe(part) for name, part in controller.named_children()},
@@ -822,7 +837,7 @@ def tidy(argv: list[str]) -> list[str]:
                 if "int" in kind and (number := float(item.replace(",", "_"))).is_integer():
                     item = str(int(number))
             if item or not is_list:
-                words.append(item.lower() if "Literal" in kind and item != "None" else item)
+                words.append(item.lower() if "Literal" in kind and (item != "None" or "'none'" in kind) else item)
     return words
 
 
@@ -849,7 +864,7 @@ def parse_flags(argv: list[str], defaults: dict[str, Any]) -> Args:
 
 
 def parse_args(argv: list[str]) -> Args:
-    args = parse_flags(argv, PRESETS[parse_flags(argv, {}).preset])
+    args = parse_flags(argv, preset_defaults(parse_flags(argv, {})))
     setup, batch_size = make_setup(args), args.num_envs * args.num_steps
     vars(args).update({name: value for name, value in asdict(setup).items() if hasattr(args, name)})
     args.track = args.track or bool(os.environ.get("WANDB_SWEEP_ID"))

@@ -183,6 +183,10 @@ RANGES: dict[str, tuple[float, float]] = {
 }  # fmt: skip
 
 
+def preset_defaults(args: Args) -> dict[str, Any]:
+    return PRESETS[args.preset]
+
+
 # ---- The environment ----
 
 
@@ -212,16 +216,20 @@ class Encoder(nn.Module):
 
     centre: Tensor
 
-    def __init__(self, layers: nn.Sequential, per_frame: bool, centre: list[float], scale: float) -> None:
+    def __init__(
+        self, layers: nn.Sequential, per_frame: bool, centre: list[float], scale: float, motion: int = 1
+    ) -> None:
         super().__init__()
-        self.layers, self.per_frame, self.scale = layers, per_frame, scale
+        self.layers, self.per_frame, self.scale, self.motion = layers, per_frame, scale, motion
         self.register_buffer("centre", torch.tensor(centre))
 
     def forward(self, observations: Tensor) -> Tensor:
         if self.per_frame or observations.shape[1] == 1:
             pixels = observations.flatten(0, 1)
         else:  # frames become channels; plane by plane is three times as fast as `cat`
-            pixels = torch.stack([plane for frame in observations.unbind(1) for plane in frame.unbind(-1)], dim=-1)
+            *older, newest = observations.short().unbind(1)
+            frames = [*(newest.add(frame - newest, alpha=self.motion) for frame in older), newest]
+            pixels = torch.stack([plane for frame in frames for plane in frame.unbind(-1)], dim=-1)
         rows = pixels.flatten(2).float()
         rows = rows.sub_(self.centre.repeat(rows.shape[2] // 3)).div_(self.scale)
         latents = self.layers(rows.view(pixels.shape).permute(0, 3, 1, 2))  # channels-last, which convolutions prefer
@@ -598,8 +606,10 @@ def anchor_header(path: Path) -> dict[str, Any]:
 
 def check_anchors(path: Path, meta: dict[str, Any], setup: envs.Setup, visuals: list[str]) -> None:
     theirs, collect = envs.Setup(**meta["setup"]), "Run: python collect_anchors.py"
+    fix = f"{collect} --env-id {setup.env_id} {setup.flags} --visuals {shlex.join(visuals)} --out anchors/new.npz"
+    if "alone" in meta:
+        raise Refusal(f"{path} holds no pairs, so it serves only --methods unpaired. {fix}")
     if (theirs.env_id, theirs.preprocessing) != (setup.env_id, setup.preprocessing):
-        fix = f"{collect} --env-id {setup.env_id} {setup.flags} --visuals {shlex.join(visuals)} --out anchors/new.npz"
         raise Refusal(f"{path} holds {theirs.env_id} with {theirs.flags}, which does not fit. {fix}")
     if missing := sorted(set(visuals) - set(meta["visuals"])):
         raise Refusal(f"{path} has no {' or '.join(missing)} frames. "
@@ -635,12 +645,12 @@ def agent_file(agent: Agent, args: Args, identity: dict[str, Any]) -> dict[str, 
     """All that the other scripts need to rebuild an agent, and to check that they have."""
     setup, encoder, controller = make_setup(args), agent.encoder, agent.controller
     origin = {"script": identity["script"], "seed": args.seed, "settings": asdict(args)}
+    inputs = {name: getattr(encoder, name) for name in ("per_frame", "scale", "motion")}
     probe = np.random.default_rng(0).integers(256, size=(2, *setup.shape), dtype=np.uint8)
     return {
         "settings": asdict(args),
         "setup": asdict(setup),
-        "encoder": origin
-        | {"layers": describe(encoder.layers), "per_frame": encoder.per_frame, "scale": encoder.scale},
+        "encoder": origin | inputs | {"layers": describe(encoder.layers)},
         "bridge": describe(agent.bridge),
         "anchors": {"id": identity["anchors"], "count": args.num_anchors} if args.head == "relative" else None,
         "controller": origin | {name: describe(part) for name, part in controller.named_children()},
@@ -819,7 +829,7 @@ def tidy(argv: list[str]) -> list[str]:
                 if "int" in kind and (number := float(item.replace(",", "_"))).is_integer():
                     item = str(int(number))
             if item or not is_list:
-                words.append(item.lower() if "Literal" in kind and item != "None" else item)
+                words.append(item.lower() if "Literal" in kind and (item != "None" or "'none'" in kind) else item)
     return words
 
 
@@ -846,7 +856,7 @@ def parse_flags(argv: list[str], defaults: dict[str, Any]) -> Args:
 
 
 def parse_args(argv: list[str]) -> Args:
-    args = parse_flags(argv, PRESETS[parse_flags(argv, {}).preset])
+    args = parse_flags(argv, preset_defaults(parse_flags(argv, {})))
     setup, batch_size = make_setup(args), args.num_envs * args.num_steps
     vars(args).update({name: value for name, value in asdict(setup).items() if hasattr(args, name)})
     args.track = args.track or bool(os.environ.get("WANDB_SWEEP_ID"))

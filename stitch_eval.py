@@ -44,6 +44,7 @@ FORMAT_VERSION = 1
 MAX_BYTES = 16 * 2**30  # for any one file or buffer
 MAX_PANELS = 24
 PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
+UNPAIRED_STEPS, MAX_UNPAIRED_STEPS = 8000, 100_000
 
 
 @dataclass
@@ -55,9 +56,9 @@ class Stitching:
     controllers: list[str] = field(default_factory=list)
     """run directories or agent files; each meets every encoder"""
     anchors: str | None = None
-    """a file from collect_anchors.py that holds both agents' visuals"""
+    """a file from collect_anchors.py that holds both agents' visuals, or both agents' unpaired play"""
     methods: list[str] = field(default_factory=lambda: ["default"])
-    """naive, relative, svd, ridge, kernel, or default: relative for relative heads, else the best map when held out"""
+    """naive, relative, svd, ridge, kernel, unpaired, or default: relative for relative heads, else the best map"""
     num_anchors: list[int] = field(default_factory=list)
     """how many anchors a map may use, from the start of the file; by default all"""
     svd_scaling: Literal["none", "center", "standard"] = "none"
@@ -65,7 +66,7 @@ class Stitching:
     kernel_features: int = 2048
     """random features that kernel adds to the latent"""
     seed: int = 0
-    """seeds those features and untrained encoders"""
+    """seeds those features, untrained encoders, and the play that unpaired records for itself"""
     script: list[str] = field(default_factory=list)
     """copied trainers whose agents have layers of their own; their code is run"""
 
@@ -131,16 +132,20 @@ class Encoder(nn.Module):
 
     centre: Tensor
 
-    def __init__(self, layers: nn.Sequential, per_frame: bool, centre: list[float], scale: float) -> None:
+    def __init__(
+        self, layers: nn.Sequential, per_frame: bool, centre: list[float], scale: float, motion: int = 1
+    ) -> None:
         super().__init__()
-        self.layers, self.per_frame, self.scale = layers, per_frame, scale
+        self.layers, self.per_frame, self.scale, self.motion = layers, per_frame, scale, motion
         self.register_buffer("centre", torch.tensor(centre))
 
     def forward(self, observations: Tensor) -> Tensor:
         if self.per_frame or observations.shape[1] == 1:
             pixels = observations.flatten(0, 1)
         else:  # frames become channels; plane by plane is three times as fast as `cat`
-            pixels = torch.stack([plane for frame in observations.unbind(1) for plane in frame.unbind(-1)], dim=-1)
+            *older, newest = observations.short().unbind(1)
+            frames = [*(newest.add(frame - newest, alpha=self.motion) for frame in older), newest]
+            pixels = torch.stack([plane for frame in frames for plane in frame.unbind(-1)], dim=-1)
         rows = pixels.flatten(2).float()
         rows = rows.sub_(self.centre.repeat(rows.shape[2] // 3)).div_(self.scale)
         latents = self.layers(rows.view(pixels.shape).permute(0, 3, 1, 2))  # channels-last, which convolutions prefer
@@ -278,7 +283,19 @@ def kernel(pairs: Pairs, args: Args) -> list[nn.Module]:
     return [*features, *ridge(replace(pairs, x=features(pairs.x), held_x=features(pairs.held_x)), args)]
 
 
-MAPS: dict[str, Callable[[Pairs, Args], list[nn.Module]]] = {"svd": svd, "ridge": ridge, "kernel": kernel}
+def unpaired(pairs: Pairs, args: Args) -> list[nn.Module]:
+    """Ridge on guessed pairs. Wrong guesses shrink it towards the mean, so its spread is restored."""
+    [layer], mean = ridge(pairs, args), pairs.y.mean(0)
+    gain = (pairs.y - mean).norm() / ((layer(pairs.x) - mean).norm() + 1e-12)
+    return [affine(layer.get_parameter("weight").T * gain, (layer.get_parameter("bias") - mean) * gain + mean)]
+
+
+MAPS: dict[str, Callable[[Pairs, Args], list[nn.Module]]] = {
+    "svd": svd,
+    "ridge": ridge,
+    "kernel": kernel,
+    "unpaired": unpaired,
+}
 
 
 def cka(x: Tensor, y: Tensor) -> float:
@@ -287,7 +304,17 @@ def cka(x: Tensor, y: Tensor) -> float:
     return float((x.T @ y).square().sum() / ((x.T @ x).norm() * (y.T @ y).norm() + 1e-12))
 
 
-# ---- Stitching ----
+# ---- Pairs: from the same moments, or guessed from two agents' separate play ----
+
+
+def encode(trained: Trained, frames: np.ndarray) -> Tensor:
+    device = trained.agent.encoder.centre.device
+    return torch.cat([trained.agent.encode(chunk.to(device)) for chunk in torch.from_numpy(frames).split(128)])
+
+
+def held_out(episodes: np.ndarray) -> Tensor:
+    """Every fifth episode, counted from the second to appear, so that even a short prefix has both kinds."""
+    return torch.from_numpy(np.isin(episodes, list(dict.fromkeys(episodes.tolist()))[1::5]))
 
 
 class Anchors:
@@ -296,10 +323,9 @@ class Anchors:
     def __init__(self, path: Path) -> None:
         self.path, self.meta = path, anchor_header(path)
         with reading(path, "anchor"), np.load(path, allow_pickle=False) as file:
-            episodes = file["episode"].tolist()
+            self.held_out = held_out(file["episode"])
             self.checksums = [file.zip.getinfo(f"frames_{i}.npy").CRC for i in range(len(self.meta["visuals"]))]
-        # Every fifth episode, counted from the second to appear, so that even a short prefix has both kinds.
-        self.held_out = torch.from_numpy(np.isin(episodes, list(dict.fromkeys(episodes))[1::5]))
+        self.count = len(self.held_out)
         self.encoded: dict[Trained, tuple[Tensor, Tensor]] = {}
 
     def digest(self, *agents: Trained) -> list[Any]:
@@ -309,23 +335,131 @@ class Anchors:
     def latents(self, trained: Trained) -> tuple[Tensor, Tensor]:
         """Every anchor's newest latent, and the held-out anchors' latents for their whole observation."""
         if trained not in self.encoded:
-            frames, device = (
-                torch.from_numpy(read_anchors(self.path, trained.setup)[1]),
-                trained.agent.encoder.centre.device,
-            )
-            latents = torch.cat([trained.agent.encode(chunk.to(device)) for chunk in frames.split(128)])
+            latents = encode(trained, read_anchors(self.path, trained.setup)[1])
             self.encoded[trained] = latents[:, -1].clone(), latents[self.held_out]
         return self.encoded[trained]
 
     def pairs(self, encoder: Trained, controller: Trained, count: int) -> Pairs:
-        x, y, held_out = self.latents(encoder)[0][:count], self.latents(controller)[0][:count], self.held_out[:count]
-        return Pairs(x[~held_out], y[~held_out], x[held_out], y[held_out])
+        x, y, held = self.latents(encoder)[0][:count], self.latents(controller)[0][:count], self.held_out[:count]
+        return Pairs(x[~held], y[~held], x[held], y[held])
 
     def agreement(self, encoder: Trained, controller: Trained, stitched: Agent) -> float:
         """The share of held-out anchors on which the stitched agent acts as the controller's own agent does."""
         x, y = self.latents(encoder)[1], self.latents(controller)[1]
         bridged = stitched.bridge[len(encoder.agent.bridge) :](x.flatten(0, 1)).unflatten(0, x.shape[:2])
         return float((stitched.decide(bridged)[0].argmax(1) == controller.agent.decide(y)[0].argmax(1)).float().mean())
+
+
+def play_alone(trained: Trained, seeds: range, steps: int, random_actions: float, seed: int) -> dict[str, np.ndarray]:
+    """An agent's play in its own environment: each step's button, and the reward and frames that followed."""
+    env: Any = trained.setup.make()
+    rng, frames = np.random.default_rng([seed, seeds.start]), np.empty((steps, *trained.setup.shape), np.uint8)
+    actions, rewards, episodes, started, left = [], [], [], [], 0
+    for step in tqdm(range(steps), desc=Path(trained.name).name, unit="step", delay=1):
+        if not left:
+            started.append(seeds[rng.integers(len(seeds))])
+            observation, left = (
+                env.reset(seed=started[-1])[0],
+                min(math.ceil(steps / 5), 1600 // trained.setup.frame_skip),
+            )
+        logits = trained.agent.policy(observation[None])[0] * (rng.random() >= random_actions)
+        actions.append(int(np.argmax(logits + rng.gumbel(size=len(logits)))))
+        observation, reward, terminated, truncated, _ = env.step(actions[-1])
+        frames[step], left = observation, 0 if terminated or truncated else left - 1
+        rewards.append(reward)
+        episodes.append(len(started) - 1)
+    columns = {"buttons": trained.setup.buttons(actions), "rewards": rewards, "episode": episodes, "seeds": started}
+    return {"frames": frames} | {name: np.array(column) for name, column in columns.items()}
+
+
+@dataclass
+class Play:
+    """All that `unpaired` knows of an agent: a row for each step, in order."""
+
+    latents: Tensor
+    buttons: np.ndarray
+    rewards: np.ndarray
+    episode: np.ndarray
+
+    def within_episode(self, offset: int, last: int = 0) -> np.ndarray:
+        """Each step's index plus the offset, kept between its episode's first step and `last` past its final one."""
+        first, stop = (np.searchsorted(self.episode, self.episode, side) for side in ("left", "right"))
+        return np.clip(np.arange(len(first)) + offset, first, stop - 1 + last)
+
+    def surroundings(self, buttons: int, pace: int) -> Tensor:
+        """The mean buttons and rewards over the 1, 2, 4, 8 and 16 paces before each step's frame, and after it."""
+        events = np.c_[np.eye(buttons)[self.buttons], self.rewards.clip(-20, 20)]
+        totals = np.pad(events.cumsum(0), ((1, 0), (0, 0)))
+        spans = [sign * pace * 2**power for sign in (-1, 1) for power in range(5)]
+        means = [(totals[self.within_episode(1 + span, last=1)] - totals[1:]) / span for span in spans]
+        return torch.tensor(np.stack(means, axis=1), dtype=torch.float32, device=self.latents.device)
+
+
+def guess_pairs(ours: Play, theirs: Play, pace: int) -> Pairs:
+    """Pair each of the controller's moments with the encoder's moment that foretells the same actions and rewards."""
+    buttons = 1 + max(ours.buttons.max(), theirs.buttons.max())
+    events = [play.surroundings(buttons, pace) for play in (ours, theirs)]
+    scale = torch.cat(events).std(0) + 1e-3
+    scale[:, -1] /= 2  # rewards tell the speed, and count double
+
+    def foretold(play: Play, events: Tensor) -> Tensor:
+        x, y = (play.latents - play.latents.mean(0)) / spread(play.latents), (events / scale).flatten(1)
+        system = x.T @ x + 0.01 * len(x) * torch.eye(x.shape[1], device=x.device)
+        guess = x @ torch.linalg.solve(system, x.T @ y) + y.mean(0)
+        return torch.cat([guess[play.within_episode(offset * pace)] for offset in (-4, 0, 4)], dim=1)
+
+    keys, queries = map(foretold, (ours, theirs), events)
+    x = ours.latents[torch.cat([torch.cdist(chunk, keys).argmin(1) for chunk in queries.split(256)])]
+    y, held = theirs.latents, held_out(theirs.episode)
+    return Pairs(x[~held], y[~held], x[held], y[held])
+
+
+class Recordings:
+    """Each agent's separate play: from a file made with `--pairing none`, or else recorded on demand."""
+
+    def __init__(self, path: Path | None, args: Args) -> None:
+        self.path, self.meta, self.seed = path, anchor_header(path) if path else {}, args.seed
+        self.count = self.meta.get("count", max(args.num_anchors, default=UNPAIRED_STEPS))
+        self.plays: dict[tuple[Trained, int], list[Any]] = {}
+
+    def play(self, trained: Trained, side: int, count: int) -> Play:
+        if (trained, side) not in self.plays:
+            names = ("frames", "buttons", "rewards", "episode")
+            if self.path:
+                with reading(self.path, "anchor"), np.load(self.path, allow_pickle=False) as file:
+                    frames, *rest = (file[f"{name}_{self.meta['alone'].index(trained.digest)}"] for name in names)
+            else:  # encoders play the even seeds, and controllers the odd ones
+                recording = play_alone(trained, envs.ANCHOR_SEEDS[side::2], self.count, 0.1, self.seed)
+                frames, *rest = (recording[name] for name in names)
+            self.plays[trained, side] = [encode(trained, frames)[:, -1].clone(), *rest]
+        return Play(*(column[:count] for column in self.plays[trained, side]))
+
+    def pairs(self, encoder: Trained, controller: Trained, count: int) -> Pairs:
+        ours, theirs = self.play(encoder, 0, count), self.play(controller, 1, count)
+        if not theirs.episode.any():
+            raise Refusal(f"{count:,} steps are one episode, so none can be held out: raise --num-anchors")
+        return guess_pairs(ours, theirs, pace=max(4 // encoder.setup.frame_skip, 1))
+
+
+@dataclass
+class Sources:
+    anchors: Anchors | None
+    recordings: Recordings
+
+
+def load_sources(args: Args) -> Sources:
+    path = Path(args.anchors).expanduser() if args.anchors else None
+    anchors = Anchors(path) if path and "alone" not in anchor_header(path) else None
+    sources = Sources(anchors, Recordings(None if anchors else path, args))
+    limit = (anchors or sources.recordings).count if path else MAX_UNPAIRED_STEPS
+    for count in args.num_anchors or [limit]:
+        if not 1 < count <= limit or (anchors and not anchors.held_out[:count].any()):
+            raise Refusal(f"cannot take {count:,} of {limit:,} anchors and hold out an episode: "
+                          "change --num-anchors, or collect more")  # fmt: skip
+    return sources
+
+
+# ---- Stitching ----
 
 
 @dataclass
@@ -343,21 +477,22 @@ def latent_shape(trained: Trained) -> torch.Size:
     return trained.agent.encode(trained.file["probe"]["observations"].to(trained.agent.encoder.centre.device)).shape[1:]
 
 
-def default_methods(encoder: Trained, controller: Trained) -> list[str]:
+def default_methods(encoder: Trained, controller: Trained, sources: Sources) -> list[str]:
     """The methods from which a pair's default is chosen."""
     if encoder.digest == controller.digest:
         return ["end_to_end"]
-    return ["relative"] if encoder.file["anchors"] and controller.file["anchors"] else list(MAPS)
+    if encoder.file["anchors"] and controller.file["anchors"]:
+        return ["relative"]
+    return ["unpaired"] if sources.recordings.path else [name for name in MAPS if name != "unpaired"]
 
 
-def join(
-    encoder: Trained, controller: Trained, method: str, anchors: Anchors | None, count: int, args: Args
-) -> Stitched:
+def join(encoder: Trained, controller: Trained, method: str, sources: Sources, count: int, args: Args) -> Stitched:
     layers: list[nn.Module] = []
-    head, used = controller.agent.head, None
+    head, used, anchors = controller.agent.head, None, sources.anchors
     if method in MAPS:
-        assert anchors
-        layers, used = MAPS[method](anchors.pairs(encoder, controller, count), args), count
+        source = anchors if anchors and method != "unpaired" else sources.recordings
+        used = count or source.count
+        layers = MAPS[method](source.pairs(encoder, controller, used), args)
     elif method == "relative":
         head, used = encoder.agent.head, encoder.file["anchors"]["count"]
     elif extra := latent_shape(controller)[1] - latent_shape(encoder)[1]:
@@ -370,16 +505,14 @@ def join(
     return Stitched(encoder, controller, method, agent.eval(), used, agreement)
 
 
-def stitch(
-    encoder: Trained, controller: Trained, anchors: Anchors | None, count: int, args: Args
-) -> dict[str, Stitched]:
+def stitch(encoder: Trained, controller: Trained, sources: Sources, count: int, args: Args) -> dict[str, Stitched]:
     """One pair joined by each method asked for. An agent that meets itself is left whole."""
-    candidates = default_methods(encoder, controller)
+    candidates = default_methods(encoder, controller, sources)
     asked = {method: "default" if candidates == ["end_to_end"] else method for method in args.methods}
     needed = set(asked.values())
     if needed & {"default", *candidates}:
         needed = needed - {"default"} | set(candidates)
-    joined = {method: join(encoder, controller, method, anchors, count, args) for method in sorted(needed)}
+    joined = {method: join(encoder, controller, method, sources, count, args) for method in sorted(needed)}
     if candidates[0] in joined:
         joined["default"] = max((joined[method] for method in candidates), key=lambda one: one.agreement or 0)
         joined["default"].is_default = True
@@ -406,7 +539,7 @@ def untrained(visual: str, controller: Trained, seed: int) -> Trained:
     return Trained(f"untrained:{setup.visual}", digest_of(controller.digest, setup.visual, seed), setup, agent, file)
 
 
-def check_pair(encoder: Trained, controller: Trained, anchors: Anchors | None, args: Args) -> None:
+def check_pair(encoder: Trained, controller: Trained, sources: Sources, args: Args) -> None:
     """Refuse a pair that cannot work, with the command that would mend it."""
     pair, ours, theirs = f"{encoder.name} and {controller.name}", encoder.setup, controller.setup
     trainer = f"ppo_atari.py --env-id {theirs.env_id}" if theirs.is_atari else "ppo_carracing.py"
@@ -421,7 +554,7 @@ def check_pair(encoder: Trained, controller: Trained, anchors: Anchors | None, a
         )
     if latent_shape(encoder)[0] != latent_shape(controller)[0]:
         raise Refusal(f"of {pair}, one encodes frames apart and one together. Train an encoder: {retrain}")
-    if (candidates := default_methods(encoder, controller)) == ["end_to_end"]:
+    if (candidates := default_methods(encoder, controller, sources)) == ["end_to_end"]:
         return
     methods = {*args.methods, *(candidates if "default" in args.methods else ())}
     if "relative" in methods and not controller.file["anchors"]:
@@ -431,11 +564,17 @@ def check_pair(encoder: Trained, controller: Trained, anchors: Anchors | None, a
         raise Refusal(f"{pair} are not relative heads on one anchor set. Use --methods kernel, or train an encoder: "
                       f"{retrain} --head relative --anchors {shlex.quote(path)} --num-anchors {count}")  # fmt: skip
     visuals = shlex.join(dict.fromkeys([ours.visual, theirs.visual]))
-    if anchors:
-        check_anchors(anchors.path, anchors.meta, theirs, [ours.visual, theirs.visual])
-    elif methods & set(MAPS):
+    recordings = sources.recordings
+    if "unpaired" in methods and encoder.name.startswith("untrained:"):
+        raise Refusal(f"{encoder.name} has no agent to play alone, as unpaired needs: use --methods kernel")
+    if "unpaired" in methods and recordings.path and {encoder.digest, controller.digest} - {*recordings.meta["alone"]}:
+        collect = f"collect_anchors.py --drivers {shlex.join([encoder.name, controller.name])} --pairing none"
+        raise Refusal(f"{recordings.path} lacks the play of {pair}. Run: python {collect} --out anchors/unpaired.npz")
+    if sources.anchors:
+        check_anchors(sources.anchors.path, sources.anchors.meta, theirs, [ours.visual, theirs.visual])
+    elif methods & set(MAPS) - {"unpaired"}:
         collect = f"collect_anchors.py --drivers {shlex.quote(controller.name)} --visuals {visuals}"
-        raise Refusal(f"a map between {pair} needs --anchors. Run: python {collect} --out anchors/pair.npz")
+        raise Refusal(f"a map between {pair} needs paired --anchors. Run: python {collect} --out anchors/pair.npz")
 
 
 def save_agent(path: Path, stitched: Stitched, setup: envs.Setup) -> None:
@@ -505,9 +644,7 @@ class Scores:
             raise Refusal(f"{self.path} is not a scores file as written ({error}): choose another --out") from None
 
 
-def score(
-    stitched: Stitched, setup: envs.Setup, anchors: Anchors | None, scores: Scores, args: Args, bar: Any
-) -> list[Any]:
+def score(stitched: Stitched, setup: envs.Setup, sources: Sources, scores: Scores, args: Args, bar: Any) -> list[Any]:
     """A row for each episode: from the file if the very same weights and settings played it before."""
     encoder, controller, paired = stitched.encoder, stitched.controller, stitched.agreement is not None
     cell = {
@@ -530,16 +667,13 @@ def score(
         "action_agreement": None,
         "cka": None,
     }
-    source = [
-        encoder.digest,
-        controller.digest,
-        cell | {"encoder": None, "controller": None},
-        asdict(setup),
-        args.max_steps,
-    ]
+    nameless = cell | {"encoder": encoder.digest, "controller": controller.digest}
+    source: list[Any] = [nameless, asdict(setup), args.max_steps]
     if stitched.method in MAPS:
         source += [args.svd_scaling, args.kernel_features, args.seed]
-    if anchors and paired:
+    if stitched.method == "unpaired":
+        source += [sources.recordings.meta.get("id"), sources.recordings.count]
+    if paired and (anchors := sources.anchors):
         source += anchors.digest(encoder, controller)
         similarity = cka(anchors.latents(encoder)[1][:, -1], anchors.latents(controller)[1][:, -1])
         cell |= {"action_agreement": round(stitched.agreement or 0, 4), "cka": round(similarity, 4)}
@@ -666,8 +800,10 @@ def anchor_header(path: Path) -> dict[str, Any]:
 
 def check_anchors(path: Path, meta: dict[str, Any], setup: envs.Setup, visuals: list[str]) -> None:
     theirs, collect = envs.Setup(**meta["setup"]), "Run: python collect_anchors.py"
+    fix = f"{collect} --env-id {setup.env_id} {setup.flags} --visuals {shlex.join(visuals)} --out anchors/new.npz"
+    if "alone" in meta:
+        raise Refusal(f"{path} holds no pairs, so it serves only --methods unpaired. {fix}")
     if (theirs.env_id, theirs.preprocessing) != (setup.env_id, setup.preprocessing):
-        fix = f"{collect} --env-id {setup.env_id} {setup.flags} --visuals {shlex.join(visuals)} --out anchors/new.npz"
         raise Refusal(f"{path} holds {theirs.env_id} with {theirs.flags}, which does not fit. {fix}")
     if missing := sorted(set(visuals) - set(meta["visuals"])):
         raise Refusal(f"{path} has no {' or '.join(missing)} frames. "
@@ -729,9 +865,8 @@ def rebuild(file: dict[str, Any], encoder_script: ModuleType | None, controller_
         if encoder_script:
             encoder = scripted(encoder_script, "encoder").encoder
         else:
-            encoder = Encoder(
-                build(file["encoder"]["layers"]), file["encoder"]["per_frame"], [0.0] * 3, file["encoder"]["scale"]
-            )
+            inputs = {name: file["encoder"][name] for name in ("per_frame", "scale", "motion")}
+            encoder = Encoder(build(file["encoder"]["layers"]), centre=[0.0] * 3, **inputs)
         if controller_script:
             whole = scripted(controller_script, "controller")
             head, controller = whole.head, whole.controller
@@ -823,7 +958,7 @@ def tidy(argv: list[str]) -> list[str]:
                 if "int" in kind and (number := float(item.replace(",", "_"))).is_integer():
                     item = str(int(number))
             if item or not is_list:
-                words.append(item.lower() if "Literal" in kind and item != "None" else item)
+                words.append(item.lower() if "Literal" in kind and (item != "None" or "'none'" in kind) else item)
     return words
 
 
@@ -911,14 +1046,9 @@ def experiment(argv: list[str]) -> None:
     args = parse_args(argv)
     torch.set_num_threads(args.torch_threads)
     pairs, visuals = load_pairs(args), list(dict.fromkeys(args.play_visuals)) or [""]
-    anchors = Anchors(Path(args.anchors).expanduser()) if args.anchors else None
-    counts = list(dict.fromkeys(args.num_anchors)) or [anchors.meta["count"] if anchors else 0]
-    for count in counts:
-        if anchors and not (0 < count <= len(anchors.held_out) and anchors.held_out[:count].any()):
-            raise Refusal(f"cannot take {count:,} of the {len(anchors.held_out):,} anchors in {anchors.path} and hold "
-                          "out an episode: change --num-anchors, or collect more")  # fmt: skip
+    sources, counts = load_sources(args), list(dict.fromkeys(args.num_anchors)) or [0]  # 0 takes them all
     for pair in pairs:
-        check_pair(*pair, anchors, args)
+        check_pair(*pair, sources, args)
     for setup in {repr(one): one for pair in pairs for one in (play_setup(*pair, v, args) for v in visuals)}.values():
         setup.make()  # a background that cannot be read is refused now
     scores = Scores(Path(args.out).expanduser())
@@ -931,11 +1061,11 @@ def experiment(argv: list[str]) -> None:
         tqdm(total=total, unit="episode", delay=1) as bar,
     ):
         for (encoder, controller), count in itertools.product(pairs, counts):
-            joined = stitch(encoder, controller, anchors, count, args)
+            joined = stitch(encoder, controller, sources, count, args)
             for visual in visuals:
                 setup = play_setup(encoder, controller, visual, args)
                 for method, stitched in joined.items():
-                    rows = score(stitched, setup, anchors, scores, args, bar)
+                    rows = score(stitched, setup, sources, scores, args, bar)
                     tables.setdefault((method, count, visual), {})[encoder.name, controller.name] = rows
                 if args.video:
                     panels.append(
@@ -970,7 +1100,7 @@ def report(run: Any, rows: list[Any], args: Args) -> None:
 
     rows = list({row["key"]: row for row in rows}.values())
     numbers = ("episode_seed", "length", "capped")  # text, in rows that were read from the file
-    table = [
+    table: list[Any] = [
         [int(row[name]) if name in numbers and args.episodes else row.get(name) for name in COLUMNS] for row in rows
     ]
     log: dict[str, Any] = {"scores": wandb.Table(columns=list(COLUMNS), data=table, allow_mixed_types=True)}

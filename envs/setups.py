@@ -70,6 +70,10 @@ class Setup:
         settings = list(self.preprocessing.items())[: None if self.is_atari else 3]
         return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings)
 
+    def buttons(self, actions: list[int]) -> list[int]:
+        """Actions as the game itself numbers them, whatever the task."""
+        return actions if self.is_atari else [carracing.TASKS[self.task].actions[action] for action in actions]
+
     def make(self) -> gym.Env[np.ndarray, Any]:
         if not self.is_atari:
             return carracing.make_carracing(

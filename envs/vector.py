@@ -19,7 +19,7 @@ import numpy as np
 from envs.names import Refusal
 
 MakeEnv = Callable[[], gym.Env[np.ndarray, Any]]
-SPIN_SECONDS = float(os.environ.get("SPIN", 0.002))
+SPIN_SECONDS = 0.002
 
 
 def usable_cores() -> int:

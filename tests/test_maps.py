@@ -47,7 +47,7 @@ def test_only_kernel_recovers_a_bend():
     def bent(x):
         return (x - 1).square() @ matrix(4, 6)
 
-    assert fit("kernel", bent, width=4, kernel_features=512) < 0.15 < 0.9 < fit("ridge", bent, width=4)
+    assert fit("kernel", bent, count=3000, width=4, kernel_features=512) < 0.15 < 0.9 < fit("ridge", bent, width=4)
 
 
 def test_the_penalty_rescues_as_many_noisy_anchors_as_dimensions(monkeypatch):

@@ -1,8 +1,6 @@
 """The networks and PPO. test_scripts.py shows that ppo_atari.py has the same definitions."""
 
-import copy
 import json
-from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -75,6 +73,13 @@ def test_the_small_encoder_sees_every_pixel(script, size):
     pixels = torch.randn(8, layers[0].in_channels, size, size, requires_grad=True)
     layers(pixels).square().sum().backward()
     assert pixels.grad.abs().sum(0).min() > 0
+
+
+def test_the_atari_encoder_magnifies_the_change_between_frames():
+    encoder = ppo.Encoder(torch.nn.Sequential(torch.nn.Flatten()), False, [10.0] * 3, scale=2.0, motion=8)
+    older, newest = [12, 10, 0], [10, 10, 255]
+    seen = encoder(torch.tensor([older, newest], dtype=torch.uint8).view(1, 2, 1, 1, 3))
+    assert seen.flatten().tolist() == [8, 0, (255 - 8 * 255 - 10) / 2, 0, 0, 122.5]
 
 
 def test_muon_steps_along_the_orthogonalised_gradient():
@@ -174,48 +179,3 @@ def test_the_same_seed_gives_the_same_weights_whatever_the_workers_and_logging(t
     call(ppo, *TINY, "--seed", 0, "--num-workers", 2, "--eval-every", 16, "--run-dir", "again")
     first, again = weights(tiny / "green"), weights("again")
     assert all(torch.equal(first[name], again[name]) for name in first)
-
-
-def minibatch(agent, device, count=8):
-    obs = torch.randint(256, (count, 2, 48, 48, 3), dtype=torch.uint8, device=device)
-    with torch.no_grad():
-        actions, logprobs, values, _ = ppo.act(agent, obs, None)
-    return [obs, actions, logprobs, values, torch.randn(count, device=device)]
-
-
-RELATIVE = ppo.Args(
-    network="nature", frame_stack=2, head="relative", num_anchors=8, anchor_update="average", update_epochs=1
-)
-
-
-def test_the_update_stays_on_the_device_and_never_reads_from_it():
-    """Meta tensors hold no data, so a host sync fails, and so does a tensor left on the CPU."""
-    agent = ppo.make_agent(RELATIVE, 5).to("meta")
-    batch = minibatch(agent, "meta")
-    optimizers = [ppo.Muon([agent.controller.layers[2].weight], {"lr": 0.1})]
-    assert ppo.update(agent, optimizers, RELATIVE, batch, batch[0]).is_meta
-
-
-@pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
-)
-def test_the_compiled_path_learns_what_the_eager_one_does_and_draws_fresh_actions(device):
-    # On the CPU, tracing without code generation needs no C++ compiler.
-    options = {"mode": "reduce-overhead"} if device == "cuda" else {"backend": "aot_eager"}
-    compiled = partial(torch.compile, fullgraph=True, dynamic=False, **options)
-    torch.manual_seed(0)
-    eager = ppo.make_agent(RELATIVE, 5).to(device)
-    anchors = minibatch(eager, device)[0]
-    ppo.refresh_anchors(eager, anchors)
-    batch, agent, losses = minibatch(eager, device, 64), copy.deepcopy(eager), []
-    for one, loss in ((eager, ppo.ppo_loss), (agent, compiled(ppo.ppo_loss))):
-        torch.manual_seed(1)
-        optimizers = [torch.optim.SGD(one.parameters(), 0.05)]
-        losses.append(torch.stack([ppo.update(one, optimizers, RELATIVE, batch, anchors, loss) for _ in range(3)]))
-    assert torch.allclose(losses[0][:, :4], losses[1][:, :4], atol=5e-3, rtol=0.02)
-    assert not torch.allclose(losses[0][0], losses[0][2], atol=5e-3, rtol=0.02), "the updates did something"
-
-    act = compiled(ppo.act)
-    with torch.no_grad():
-        draws = {tuple(act(agent, batch[0], agent.encode(batch[0]))[0].tolist()) for _ in range(5)}
-    assert len(draws) == 5

@@ -16,6 +16,7 @@ PARTICULAR_TO_A_GAME = {
     "Running",
     "PRESETS",
     "RANGES",
+    "preset_defaults",
     "make_setup",
     "env_maker",
     "make_encoder",

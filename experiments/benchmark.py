@@ -1,0 +1,191 @@
+"""Time this project and its peers in turn, and print the ratios with the hardware. Use an idle Linux machine.
+
+python experiments/benchmark.py
+python experiments/benchmark.py --parts carracing atari
+python experiments/benchmark.py --parts gpu
+"""
+
+import csv
+import os
+import re
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+import tyro
+
+ROOT = Path(__file__).resolve().parent.parent
+GAMES = [f"{game}NoFrameskip-v4" for game in ("Pong", "Boxing", "Breakout")]
+GREEN, RED = (ROOT / "pretrained" / f"carracing_{visual}" for visual in ("green", "red"))
+Part = Literal["carracing", "atari", "training", "learning", "stitching", "memory", "gpu"]
+
+
+@dataclass
+class Args:
+    parts: list[Part] = field(default_factory=lambda: ["carracing", "atari", "training", "learning", "stitching"])
+    """what to measure; memory takes half an hour, and gpu needs one"""
+    seconds: float = 5.0
+    """the length of each timing of a simulator; the best of three counts"""
+    peers: Path = ROOT / ".venv-peers"
+    """a venv for the peers, which is made if it is missing"""
+
+
+@dataclass
+class Usage:
+    output: str
+    seconds: float
+    gigabytes: list[float]  # of all its processes, five times a second
+
+
+def memory_of(process: psutil.Process) -> float:
+    """Resident gigabytes. Pages that the workers share are counted for each."""
+    try:
+        return sum(one.memory_info().rss for one in (process, *process.children(recursive=True))) / 1e9
+    except psutil.NoSuchProcess:
+        return 0.0
+
+
+def run(*command: Any, cores: int | None = 1, python: Any = sys.executable) -> Usage:
+    """Run a Python command on that many cores, or on all."""
+    allowed = sorted(os.sched_getaffinity(0))[:cores]
+    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    env = os.environ | {"PYTHONPATH": search_path, "TQDM_DISABLE": "1"}
+    with tempfile.TemporaryFile("w+") as output:
+        start, gigabytes = time.monotonic(), []
+        process = psutil.Popen([python, *map(str, command)], stdout=output, stderr=output, env=env)
+        process.cpu_affinity(allowed)
+        while process.poll() is None:
+            gigabytes.append(memory_of(process))
+            time.sleep(0.2)
+        output.seek(0)
+        usage = Usage(output.read().strip(), time.monotonic() - start, gigabytes)
+    if process.returncode:
+        sys.exit(f"{usage.output}\nerror: {' '.join(map(str, command))} failed, as shown above")
+    return usage
+
+
+def peers_python(args: Args) -> Path:
+    python, pins = args.peers / "bin/python", ROOT / "experiments/peers.txt"
+    if not (stamp := args.peers / "installed.txt").exists() or stamp.read_text() != pins.read_text():
+        run("-m", "venv", args.peers)
+        run("-m", "pip", "install", "-r", pins, python=python, cores=None)
+        stamp.write_text(pins.read_text())
+    return python
+
+
+def probe(name: str, args: Args, game: str = "", repeats: int = 3) -> float:
+    python = sys.executable if name in ("ours", "ours_fast", "box2d", "emulator") else peers_python(args)
+    runs = [run(ROOT / "experiments/probes.py", name, args.seconds, game, python=python) for _ in range(repeats)]
+    return max(float(usage.output.split()[-1]) for usage in runs)
+
+
+def train(suite: str, *flags: Any, cores: int | None = 1, device: str = "cpu") -> tuple[list[dict[str, str]], Usage]:
+    with tempfile.TemporaryDirectory() as folder:
+        usage = run(ROOT / f"ppo_{suite}.py", *flags, "--device", device, "--run-dir", folder, cores=cores)
+        with open(f"{folder}/metrics.csv", newline="") as file:
+            return list(csv.DictReader(file)), usage
+
+
+def steady_rate(rows: list[dict[str, str]]) -> float:
+    """Steps a second, leaving out the first iterations and the last, which evaluates."""
+    first, last = rows[len(rows) // 4], rows[-2]
+    return (int(last["global_step"]) - int(first["global_step"])) / (float(last["seconds"]) - float(first["seconds"]))
+
+
+def compare(title: str, ours: float, others: dict[str, float]) -> None:
+    print(f"{title}: {ours:,.0f} steps a second")
+    for name, rate in others.items():
+        print(f"    {ours / rate:6.2f} x {name} ({rate:,.0f})")
+
+
+def carracing(args: Args) -> None:
+    others = {name: probe(name, args) for name in ("gymnasium", "envpool", "reinfors", "box2d")}
+    compare("CarRacing, 96 px, one core", probe("ours", args), others)
+
+
+def atari(args: Args) -> None:
+    for game in GAMES:
+        others = {name: probe(name, args, game) for name in ("gymnasium", "ale_vector", "emulator")}
+        compare(f"{game} on green, 84 px, one core", probe("ours", args, game), others)
+        compare(f"{game} on green, `fast`", probe("ours_fast", args, game), {"emulator": others["emulator"]})
+
+
+def training(args: Args) -> None:
+    for suite, game in (("carracing", ""), ("atari", GAMES[0])):
+        rows, _ = train(suite, "--optimizer", "adam", "--total-timesteps", 20_480, "--eval-episodes", 1)
+        compare(f"Training on {suite}, one core", steady_rate(rows), {"sb3": probe("sb3", args, game, repeats=1)})
+
+
+def learning(args: Args) -> None:
+    rows, usage = train("carracing", "--eval-every", 20_480, "--eval-episodes", 16, cores=2)
+    start_up = usage.seconds - float(rows[-1]["seconds"])
+    good = [row for row in rows if float(row["eval/score"] or 0) >= 850]
+    when = f"after {start_up + float(good[0]['seconds']):.0f} s" if good else "never"
+    print(f"CarRacing on two cores: 850 on 16 validation tracks {when}; {float(rows[-1]['eval/score']):.0f} "
+          f"after {usage.seconds:.0f} s, in {max(usage.gigabytes):.2f} GB")  # fmt: skip
+
+
+def stitching(args: Args) -> None:
+    def fit(anchors: Path, pairs: int) -> Usage:
+        flags = ("--encoders", RED, "--controllers", *controllers[:pairs], "--anchors", anchors, "--episodes", 0)
+        return run(ROOT / "stitch_eval.py", *flags, "--device", "cpu", "--out", f"{anchors}.{pairs}.csv")
+
+    with tempfile.TemporaryDirectory() as folder:
+        controllers = [Path(folder, f"{index}.pt") for index in range(10)]
+        for path in controllers:
+            path.write_bytes((GREEN / "agent.pt").read_bytes())
+        start_up = run(ROOT / "stitch_eval.py", "--help").seconds
+        print(f"Stitching on one core, after {start_up:.1f} s of imports")
+        for count in (8000, 80_000):
+            flags = ("--drivers", GREEN, "--visuals", "green", "red", "--num-anchors", count, "--device", "cpu")
+            path = Path(folder, f"{count}.npz")
+            usages = {"collect": run(ROOT / "collect_anchors.py", *flags, "--out", path)}
+            usages["encode, and fit svd, ridge and kernel"] = fit(path, pairs=1)
+            if count == 8000:
+                usages["the same for ten pairs"] = fit(path, pairs=10)
+            for name, usage in usages.items():
+                print(f"    {count:,} anchors, {name}: {usage.seconds - start_up:.1f} s, {max(usage.gigabytes):.2f} GB")
+
+
+def memory(args: Args) -> None:
+    for name, suite, flags in (
+        ("CarRacing `paper`, two iterations", "carracing", ("--preset", "paper", "--total-timesteps", 4096)),
+        ("Pong `fast`, a tenth of the usual length", "atari", ("--total-timesteps", 61_440)),
+        ("CarRacing `fast`, ten times the usual length", "carracing", ("--total-timesteps", 2_048_000)),
+    ):
+        sizes = train(suite, *flags)[1].gigabytes
+        print(f"{name}: {max(sizes[: len(sizes) // 10]):.2f} GB in the first tenth, {max(sizes):.2f} GB at the peak")
+
+
+def gpu(args: Args) -> None:
+    """The GPU tests, then the paper's first quarter of a million steps in each mode."""
+    print(run("-c", "import torch; print(torch.cuda.get_device_name(), 'torch', torch.__version__)").output)
+    print(run("-m", "pytest", "-q", ROOT / "tests/test_gpu.py", cores=None).output)
+    with tempfile.TemporaryDirectory() as folder:
+        anchors = f"{folder}/anchors.npz"
+        run(ROOT / "collect_anchors.py", "--preset", "paper", "--num-anchors", 3136, "--steps", 4000, "--out", anchors)
+        for head, mode in (("absolute", "--no-compile"), ("absolute", "--compile"), ("relative", "--compile")):
+            flags = ("--preset", "paper", "--head", head, "--anchors", anchors, "--total-timesteps", 250_000, mode)
+            rows, usage = train("carracing", *flags, cores=None, device="cuda")
+            rate, returns = steady_rate(rows), [float(x) for row in rows[-16:] if (x := row["charts/episodic_return"])]
+            print(f"{head} {mode}: {rate:,.0f} steps a second, so 5M in {5e6 / rate / 60:.1f} minutes; a return of "
+                  f"{sum(returns) / len(returns):.0f} after {usage.seconds:.0f} s")  # fmt: skip
+
+
+def main() -> None:
+    args = tyro.cli(Args, description=__doc__)
+    if sys.platform != "linux":
+        sys.exit("error: the benchmark pins processes to cores, which needs Linux")
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [os.uname().machine]
+    print(f"{names[0]}, {len(os.sched_getaffinity(0))} cores, load {os.getloadavg()[0]:.1f}")
+    for part in args.parts:
+        globals()[part](args)
+        sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    main()

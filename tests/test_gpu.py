@@ -1,0 +1,77 @@
+"""The GPU path. Where there is no GPU, what can be checked on the CPU is."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from conftest import PRETRAINED, TINY, call, rows
+
+import collect_anchors
+import ppo_carracing as ppo
+import stitch_eval
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+def minibatch(agent, device, count=8):
+    obs = torch.randint(256, (count, 2, 48, 48, 3), dtype=torch.uint8, device=device)
+    with torch.no_grad():
+        actions, logprobs, values, _ = ppo.act(agent, obs, None)
+    return [obs, actions, logprobs, values, torch.randn(count, device=device)]
+
+
+RELATIVE = ppo.Args(
+    network="nature", frame_stack=2, head="relative", num_anchors=8, anchor_update="average", update_epochs=1
+)
+
+
+def test_the_update_stays_on_the_device_and_never_reads_from_it():
+    """Meta tensors hold no data, so a host sync fails, and so does a tensor left on the CPU."""
+    agent = ppo.make_agent(RELATIVE, 5).to("meta")
+    batch = minibatch(agent, "meta")
+    optimizers = [ppo.Muon([agent.controller.layers[2].weight], {"lr": 0.1})]
+    assert ppo.update(agent, optimizers, RELATIVE, batch, batch[0]).is_meta
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_the_compiled_path_learns_what_the_eager_one_does_and_draws_fresh_actions(device):
+    # On the CPU, tracing without code generation needs no C++ compiler.
+    options = {"mode": "reduce-overhead"} if device == "cuda" else {"backend": "aot_eager"}
+    compiled = partial(torch.compile, fullgraph=True, dynamic=False, **options)
+    torch.manual_seed(0)
+    eager = ppo.make_agent(RELATIVE, 5).to(device)
+    anchors = minibatch(eager, device)[0]
+    ppo.refresh_anchors(eager, anchors)
+    batch, agent, losses = minibatch(eager, device, 64), copy.deepcopy(eager), []
+    for one, loss in ((eager, ppo.ppo_loss), (agent, compiled(ppo.ppo_loss))):
+        torch.manual_seed(1)
+        optimizers = [torch.optim.SGD(one.parameters(), 0.05)]
+        losses.append(torch.stack([ppo.update(one, optimizers, RELATIVE, batch, anchors, loss) for _ in range(3)]))
+    assert torch.allclose(losses[0][:, :4], losses[1][:, :4], atol=5e-3, rtol=0.02)
+    assert not torch.allclose(losses[0][0], losses[0][2], atol=5e-3, rtol=0.02), "the updates did something"
+
+    act = compiled(ppo.act)
+    with torch.no_grad():
+        draws = {tuple(act(agent, batch[0], agent.encode(batch[0]))[0].tolist()) for _ in range(5)}
+    assert len(draws) == 5
+
+
+@needs_gpu
+def test_an_agent_trained_on_the_gpu_plays_on_the_cpu(tiny):
+    relative = ("--head", "relative", "--anchors", tiny / "anchors.npz", "--num-anchors", 16)
+    call(ppo, *TINY, *relative, "--device", "cuda", "--run-dir", "run")
+    call(stitch_eval, "--encoders", "run", "--controllers", "run", "--episodes", 1, "--device", "cpu")
+    assert rows("scores.csv")[0]["method"] == "end_to_end"
+
+
+@needs_gpu
+def test_maps_fitted_on_the_gpu_agree_with_the_cpus():
+    green, red = PRETRAINED / "carracing_green", PRETRAINED / "carracing_red"
+    call(collect_anchors, "--drivers", green, "--visuals", "green", "red", "--num-anchors", 1000, "--device", "cuda")
+    for device in ("cpu", "cuda"):
+        flags = ("--anchors", "anchors/anchors.npz", "--methods", *stitch_eval.MAPS, "--num-anchors", 1000)
+        where = ("--episodes", 0, "--device", device, "--out", f"{device}.csv")
+        call(stitch_eval, "--encoders", red, "--controllers", green, *flags, *where)
+    on_cpu, on_gpu = ([float(row["action_agreement"]) for row in rows(f"{device}.csv")] for device in ("cpu", "cuda"))
+    assert on_gpu == pytest.approx(on_cpu, abs=0.05)
