@@ -50,7 +50,7 @@ class Experiment:
     """What to train."""
 
     preset: Literal["fast", "paper"] = "fast"
-    """a named set of defaults (those shown are `fast`); any flag overrides it"""
+    """a named set of defaults (those shown are `fast`, but Breakout has a few of its own); any flag overrides it"""
     seed: int = 1
     """seeds the weights, the actions and the training episodes"""
     env_id: str = "PongNoFrameskip-v4"
@@ -81,8 +81,8 @@ class Network:
 
     network: Literal["small", "nature"] = "small"
     """`small` sees the frames together; `nature` is the paper's, and sees each apart"""
-    motion: int = 8
-    """`small` magnifies the change between frames this much, so that a ball stands out; use 1 on noise or video"""
+    motion: int = 1
+    """`small` magnifies the change between frames this much, so that a faint ball stands out"""
     head: Literal["absolute", "relative"] = "absolute"
     """give the controller the latent itself, or its cosine similarity to each anchor's latent"""
     anchors: str | None = None
@@ -99,8 +99,8 @@ class Network:
 class PPO:
     """The algorithm."""
 
-    total_timesteps: int = 409_600
-    """agent decisions to train for; `fast` gives Boxing 614,400 and other games 2,048,000"""
+    total_timesteps: int = 614_400
+    """agent decisions to train for"""
     optimizer: Literal["muon", "adam"] = "muon"
     """`muon` orthogonalises the steps of the hidden layers, and needs fewer samples"""
     learning_rate: float = 1e-3
@@ -117,7 +117,7 @@ class PPO:
     """passes over each rollout"""
     gamma: float = 0.99
     """the discount for each step"""
-    gae_lambda: float = 0.8
+    gae_lambda: float = 0.9
     """how far advantages look ahead before they trust the critic"""
     clip_coef: float = 0.2
     """how far an action's probability ratio may move from 1 and still be rewarded"""
@@ -125,9 +125,9 @@ class PPO:
     """limit the critic's moves in the same way"""
     norm_adv: bool = True
     """standardise the advantages in each minibatch"""
-    ent_coef: float = 0.02
+    ent_coef: float = 0.01
     """the weight of the entropy bonus"""
-    vf_coef: float = 6.0
+    vf_coef: float = 0.5
     """the weight of the critic's loss"""
     max_grad_norm: float = 0.5
     """longer gradients are shortened to this"""
@@ -173,7 +173,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         network="nature", num_anchors=3136, anchor_update="average",
         total_timesteps=10_000_000, optimizer="adam", learning_rate=2.5e-4, num_steps=128, num_minibatches=4,
         update_epochs=4, gamma=0.99, gae_lambda=0.95, clip_coef=0.1, clip_vloss=True, ent_coef=0.01,
-        vf_coef=0.5, eval_every=1_000_000,
+        eval_every=1_000_000,
     ),
 }  # fmt: skip
 
@@ -188,8 +188,10 @@ RANGES: dict[str, tuple[float, float]] = {
 
 
 def preset_defaults(args: Args) -> dict[str, Any]:
-    lengths = {"PongNoFrameskip-v4": 409_600, "BoxingNoFrameskip-v4": 614_400}
-    return {"total_timesteps": lengths.get(make_setup(args).env_id, 2_048_000)} | PRESETS[args.preset]
+    """Breakout's ball is faint and its rewards come late. The settings that it needs make Pong stall."""
+    if (args.preset, make_setup(args).env_id) == ("fast", "BreakoutNoFrameskip-v4"):
+        return dict(total_timesteps=2_048_000, motion=8, gae_lambda=0.8, vf_coef=6.0, ent_coef=0.02)
+    return PRESETS[args.preset]
 
 
 # ---- The environment ----
@@ -308,7 +310,7 @@ def make_encoder(args: Args) -> Encoder:
     # Subtracting one fixed colour, the median of a first frame, keeps a bright background from drowning the sprites.
     first_frame = make_setup(args).make().reset(seed=envs.TRAINING_SEEDS[0])[0]
     centre = np.median(first_frame, axis=(0, 1, 2)).tolist()
-    return Encoder(layers, per_frame=False, centre=centre, scale=128.0, motion=args.motion)
+    return Encoder(layers, per_frame=False, centre=centre, scale=64.0 * args.motion ** (1 / 3), motion=args.motion)
 
 
 def make_agent(args: Args, num_actions: int) -> Agent:

@@ -170,7 +170,7 @@ def gpu(args: Args) -> None:
         run(ROOT / "collect_anchors.py", "--preset", "paper", "--num-anchors", 3136, "--steps", 4000, "--out", anchors)
         for head, mode in (("absolute", "--no-compile"), ("absolute", "--compile"), ("relative", "--compile")):
             flags = ("--preset", "paper", "--head", head, "--anchors", anchors, "--total-timesteps", 250_000, mode)
-            rows, usage = train("carracing", *flags, cores=None, device="cuda")
+            rows, usage = train("carracing", *flags, "--no-anneal-lr", cores=None, device="cuda")
             rate, returns = steady_rate(rows), [float(x) for row in rows[-16:] if (x := row["charts/episodic_return"])]
             print(f"{head} {mode}: {rate:,.0f} steps a second, so 5M in {5e6 / rate / 60:.1f} minutes; a return of "
                   f"{sum(returns) / len(returns):.0f} after {usage.seconds:.0f} s")  # fmt: skip

@@ -155,7 +155,7 @@ def section(game: Game, out: Path) -> Iterator[str]:
         yield "Not run.\n"
         return
     if (study.suite, study.preset) == ("atari", "fast"):
-        yield "The encoder subtracts one fixed colour, its background's, and magnifies the change between frames.\n"
+        yield "The encoder subtracts one fixed colour, its background's, and for Breakout magnifies motion.\n"
     for actions in study.actions:
         whole = [game.end_to_end(head, actions) for head in ("absolute", "relative")]
         methods = ["default", *study.methods, *["own anchors"] * bool(study.own_anchors)]
