@@ -162,9 +162,8 @@ def memory(args: Args) -> None:
 
 
 def gpu(args: Args) -> None:
-    """The GPU tests, then the paper's first quarter of a million steps in each mode."""
+    """The paper's first quarter of a million steps in each mode, then the GPU tests."""
     print(run("-c", "import torch; print(torch.cuda.get_device_name(), 'torch', torch.__version__)").output)
-    print(run("-m", "pytest", "-q", ROOT / "tests/test_gpu.py", cores=None).output)
     with tempfile.TemporaryDirectory() as folder:
         anchors = f"{folder}/anchors.npz"
         run(ROOT / "collect_anchors.py", "--preset", "paper", "--num-anchors", 3136, "--steps", 4000, "--out", anchors)
@@ -174,6 +173,7 @@ def gpu(args: Args) -> None:
             rate, returns = steady_rate(rows), [float(x) for row in rows[-16:] if (x := row["charts/episodic_return"])]
             print(f"{head} {mode}: {rate:,.0f} steps a second, so 5M in {5e6 / rate / 60:.1f} minutes; a return of "
                   f"{sum(returns) / len(returns):.0f} after {usage.seconds:.0f} s")  # fmt: skip
+    print(run("-m", "pytest", "-q", ROOT / "tests/test_gpu.py", cores=None).output)
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -41,10 +42,12 @@ class OnNode:
     def __call__(self, command: list[str], log: Path) -> float | str:
         OnNode.running = Local(command, log)
         try:
-            return OnNode.running.result()
-        except subprocess.SubprocessError as error:
-            if OnNode.running.process.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM):
+            if OnNode.running.process.wait() in (-signal.SIGTERM, 128 + signal.SIGTERM):
                 time.sleep(600)  # Slurm is taking the node back: ending now would forgo the requeue
+            return OnNode.running.result()
+        except subprocess.CalledProcessError:  # submitit's requeue fails if Slurm has done it already
+            sys.exit(1)
+        except subprocess.SubprocessError as error:
             return str(error)
 
     def checkpoint(self, command: list[str], log: Path) -> Any:
@@ -67,7 +70,7 @@ class Slurm:
         given = {name: value for name, value in resources.items() if value is not None}
         executor.update_parameters(job_name=log.stem, **given)
         try:
-            with submitit.helpers.clean_env(), submitit.core.utils.environment_variables(PYTHONPATH=root):
+            with submitit.core.utils.environment_variables(PYTHONPATH=root):
                 self.job = executor.submit(OnNode(), command, log)
         except submitit.core.utils.FailedJobError as error:
             raise Refusal(f"Slurm refused {log.stem} ({' '.join(str(error).split())}): check the flags") from None

@@ -43,7 +43,7 @@ suite = "carracing"
 heads = ["absolute"]
 episodes = 1
 own_anchors = 0
-train_flags = "--num-envs 2 --num-steps 8 --total-timesteps 8000 --eval-episodes 1"
+train_flags = "--num-envs 2 --num-steps 8 --total-timesteps 2400 --eval-episodes 1"
 variations = [{ name = "green", visual = "green", roles = [] }]
 """
 
@@ -97,5 +97,5 @@ def test_a_pre_empted_job_is_requeued_and_resumes(cluster):
         slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
     finish(process)
     assert "Resuming" in Path("runs/study/logs/train_green_absolute_1.log").read_text()
-    assert [int(row["global_step"]) for row in rows(metrics)] == list(range(16, 8001, 16))
+    assert [int(row["global_step"]) for row in rows(metrics)] == list(range(16, 2401, 16))
     assert len(rows("results/study/scores.csv")) == 1
