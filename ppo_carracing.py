@@ -71,6 +71,8 @@ class Experiment:
     """multiplies rewards for learning; scores stay raw"""
     reward_floor: float = -1.0
     """the lowest reward for learning, after scaling"""
+    reward_ceiling: float = 0.2
+    """the highest; a discount overvalues speed, so a second tile in one step earns little and the car keeps the road"""
 
 
 @dataclass
@@ -166,7 +168,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "fast": {},
     "paper": dict(
         size=84, frame_skip=1, frame_stack=4, patience=0, reward_scale=1.0, reward_floor=-100.0,
-        network="nature", num_anchors=3136, anchor_update="average",
+        reward_ceiling=100.0, network="nature", num_anchors=3136, anchor_update="average",
         total_timesteps=5_000_000, optimizer="adam", learning_rate=2.5e-4, num_steps=128, num_minibatches=4,
         update_epochs=4, gamma=0.99, gae_lambda=0.95, clip_coef=0.1, clip_vloss=True, ent_coef=0.01,
         eval_every=1_000_000,
@@ -179,7 +181,7 @@ RANGES: dict[str, tuple[float, float]] = {
     "num_workers": (1, 1024), "torch_threads": (1, 1024), "eval_every": (0, 10**11), "eval_episodes": (1, 10_000),
     **dict.fromkeys(("gamma", "gae_lambda", "clip_coef", "anchor_momentum"), (0, 1)),
     **dict.fromkeys(("learning_rate", "ent_coef", "vf_coef", "max_grad_norm"), (0, math.inf)),
-    "patience": (0, 10**6), "reward_scale": (0, 10**6), "reward_floor": (-math.inf, 0),
+    "patience": (0, 10**6), "reward_scale": (0, 10**6), "reward_floor": (-math.inf, 0), "reward_ceiling": (0, math.inf),
 }  # fmt: skip
 
 
@@ -198,12 +200,13 @@ def make_setup(args: Args) -> envs.Setup:
 
 def env_maker(args: Args) -> Callable[[], gym.Env[np.ndarray, Any]]:
     """How a worker makes an environment to learn in. Evaluation plays the bare `setup.make()`."""
-    setup, patience, scale, floor = make_setup(args), args.patience, args.reward_scale, args.reward_floor
+    setup, patience = make_setup(args), args.patience
+    scale, floor, ceiling = args.reward_scale, args.reward_floor, args.reward_ceiling
 
     def make_env() -> gym.Env[np.ndarray, Any]:
         env = envs.PracticeLaps(setup.make(), patience) if patience else setup.make()
         env = gym.wrappers.RecordEpisodeStatistics(env)
-        return gym.wrappers.TransformReward(env, lambda reward: max(float(reward) * scale, floor))
+        return gym.wrappers.TransformReward(env, lambda reward: min(max(float(reward) * scale, floor), ceiling))
 
     return make_env
 
