@@ -190,7 +190,7 @@ RANGES: dict[str, tuple[float, float]] = {
 def preset_defaults(args: Args) -> dict[str, Any]:
     """Breakout's ball is faint and its rewards come late. The settings that it needs make Pong stall."""
     if (args.preset, make_setup(args).env_id) == ("fast", "BreakoutNoFrameskip-v4"):
-        return dict(total_timesteps=2_048_000, motion=8, gae_lambda=0.8, vf_coef=6.0, ent_coef=0.02)
+        return dict(total_timesteps=3_072_000, motion=8, gae_lambda=0.8, vf_coef=6.0, ent_coef=0.02)
     return PRESETS[args.preset]
 
 

@@ -1,0 +1,79 @@
+#!/usr/bin/env bash
+# The figures in docs/scores.md, a part at a time: bash experiments/reference.sh stitching untrained
+# Runs and scores that are already there are kept. PYTHON and OUT name another interpreter and scores file.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python}
+cars=pretrained/carracing
+
+score() { "$python" stitch_eval.py --out "${OUT:-results/reference.csv}" "$@"; }
+collect() { "$python" collect_anchors.py --drivers "$1" --out "anchors/$2_8000.npz" --visuals "${@:3}"; }
+
+own() {
+    score --encoders ${cars}_green --controllers ${cars}_green --episodes 100
+    score --encoders ${cars}_green --controllers ${cars}_green --episodes 10 --renderer gymnasium
+}
+
+stitching() {
+    collect ${cars}_green green green red far yellow
+    collect ${cars}_red red red green
+    collect ${cars}_blue_slow blue_slow blue green
+    local flags=(--methods naive svd ridge kernel --episodes 20)
+    score --encoders ${cars}_{green,red,far} --controllers ${cars}_green --anchors anchors/green_8000.npz "${flags[@]}"
+    score --encoders ${cars}_{red,green} --controllers ${cars}_red --anchors anchors/red_8000.npz "${flags[@]}"
+    score --encoders ${cars}_{blue_slow,green} --controllers ${cars}_blue_slow --anchors anchors/blue_slow_8000.npz "${flags[@]}"
+}
+
+untrained() {
+    collect ${cars}_green green green red far yellow
+    score --encoders untrained:{red,far,yellow} --controllers ${cars}_green --anchors anchors/green_8000.npz --episodes 20
+}
+
+relative() {
+    "$python" experiments/run_study.py experiments/studies/carracing.toml --only train_{green,red}_relative_1
+    local green=runs/carracing/green_relative_1 red=runs/carracing/red_relative_1
+    score --encoders $green --controllers $green --episodes 100
+    score --encoders $green $red --controllers $green $red --episodes 20
+}
+
+unpaired() {
+    "$python" experiments/run_study.py experiments/studies/carracing.toml --only train_{scrambled,no_idle}_absolute_1
+    local flags=(--methods unpaired --episodes 20)
+    score --encoders ${cars}_{red,far,blue_slow} --controllers ${cars}_green "${flags[@]}"
+    score --encoders ${cars}_green --controllers ${cars}_{red,blue_slow} "${flags[@]}"
+    for controller in runs/carracing/{scrambled,no_idle}_absolute_1; do
+        score --encoders "$controller" ${cars}_red --controllers "$controller" "${flags[@]}"
+    done
+    score --encoders pretrained/pong_{plain,green} --controllers pretrained/pong_{plain,green} --methods unpaired
+}
+
+both_ways() {  # a name for the anchors, the plain agent and the green one
+    local visual controller
+    for visual in plain green; do
+        [[ $visual == plain ]] && controller=$2 || controller=$3
+        collect "$controller" "$1_$visual" plain green
+        score --encoders "$2" "$3" --controllers "$controller" --anchors "anchors/$1_${visual}_8000.npz"
+    done
+}
+
+studied() {
+    "$python" experiments/run_study.py experiments/studies/atari.toml --only "train_$1_"{plain,green}_absolute_1
+    both_ways "$1" "runs/atari/$1_"{plain,green}_absolute_1
+}
+
+pong() { both_ways pong pretrained/pong_{plain,green}; }
+boxing() { studied boxing; }
+breakout() { studied breakout; }
+
+sticky() {
+    "$python" ppo_atari.py --visual plain --sticky-actions 0.25 --seed 110 --run-dir runs/pong_plain_sticky
+    "$python" ppo_atari.py --visual green --sticky-actions 0.25 --seed 111 --run-dir runs/pong_green_sticky
+    both_ways sticky runs/pong_{plain,green}_sticky
+    score --encoders pretrained/pong_plain --controllers pretrained/pong_plain --sticky-actions 0.25
+}
+
+parts="own stitching untrained relative unpaired pong sticky boxing breakout"
+for part in ${@:-$parts}; do
+    [[ " $parts " == *" $part "* ]] || { echo "error: there is no part '$part': use $parts" >&2; exit 1; }
+    "$part"
+done
