@@ -58,7 +58,7 @@ class Stitching:
     anchors: str | None = None
     """a file from collect_anchors.py that holds both agents' visuals, or both agents' unpaired play"""
     methods: list[str] = field(default_factory=lambda: ["default"])
-    """naive, relative, svd, ridge, kernel, unpaired, or default: relative for relative heads, else the best map"""
+    """naive, relative, svd, ridge, kernel, tuned, unpaired, or default: relative for such heads, else the best map"""
     num_anchors: list[int] = field(default_factory=list)
     """how many anchors a map may use, from the start of the file; by default all"""
     svd_scaling: Literal["none", "center", "standard"] = "none"
@@ -225,6 +225,7 @@ class Pairs:
     y: Tensor
     held_x: Tensor
     held_y: Tensor
+    logits: Callable[[Tensor], Tensor] = torch.clone  # what the controller makes of a y
 
 
 def affine(weight: Tensor, bias: Tensor) -> nn.Linear:
@@ -283,6 +284,24 @@ def kernel(pairs: Pairs, args: Args) -> list[nn.Module]:
     return [*features, *ridge(replace(pairs, x=features(pairs.x), held_x=features(pairs.held_x)), args)]
 
 
+def tuned(pairs: Pairs, args: Args) -> list[nn.Module]:
+    """Kernel, with its last layer nudged towards giving the controller the action probabilities that y gives it."""
+    *features, last = kernel(pairs, args)
+    x, wanted = nn.Sequential(*features)(pairs.x), pairs.logits(pairs.y).softmax(1)
+    start, mean, scale = last(x), x.mean(0), spread(x)
+    x, nudge = (x - mean).div_(scale), x.new_zeros(x.shape[1], start.shape[1], requires_grad=True)
+    optimizer, generator = torch.optim.Adam([nudge], fused=True), torch.Generator().manual_seed(args.seed)
+    batches = [batch for _ in range(8) for batch in torch.randperm(len(x), generator=generator).split(256)]
+    for step, batch in enumerate(batches):
+        optimizer.param_groups[0]["lr"] = 3e-5 * (1 - step / len(batches))  # any faster, and it overfits
+        with torch.enable_grad():
+            loss = F.cross_entropy(pairs.logits(start[batch] + x[batch] @ nudge), wanted[batch])
+            [nudge.grad] = torch.autograd.grad(loss, nudge)
+        optimizer.step()
+    change = nudge.detach() / scale[:, None]
+    return [*features, affine(last.get_parameter("weight").T + change, last.get_parameter("bias") - mean @ change)]
+
+
 def unpaired(pairs: Pairs, args: Args) -> list[nn.Module]:
     """Ridge on guessed pairs. Wrong guesses shrink it towards the mean, so its spread is restored."""
     [layer], mean = ridge(pairs, args), pairs.y.mean(0)
@@ -294,6 +313,7 @@ MAPS: dict[str, Callable[[Pairs, Args], list[nn.Module]]] = {
     "svd": svd,
     "ridge": ridge,
     "kernel": kernel,
+    "tuned": tuned,
     "unpaired": unpaired,
 }
 
@@ -341,7 +361,12 @@ class Anchors:
 
     def pairs(self, encoder: Trained, controller: Trained, count: int) -> Pairs:
         x, y, held = self.latents(encoder)[0][:count], self.latents(controller)[0][:count], self.held_out[:count]
-        return Pairs(x[~held], y[~held], x[held], y[held])
+        frames = latent_shape(controller)[0]  # a controller that takes several latents is shown a still scene
+
+        def logits(latents: Tensor) -> Tensor:
+            return controller.agent.decide(latents[:, None].expand(-1, frames, -1))[0]
+
+        return Pairs(x[~held], y[~held], x[held], y[held], logits)
 
     def agreement(self, encoder: Trained, controller: Trained, stitched: Agent) -> float:
         """The share of held-out anchors on which the stitched agent acts as the controller's own agent does."""
@@ -483,7 +508,10 @@ def default_methods(encoder: Trained, controller: Trained, sources: Sources) -> 
         return ["end_to_end"]
     if encoder.file["anchors"] and controller.file["anchors"]:
         return ["relative"]
-    return ["unpaired"] if sources.recordings.path else [name for name in MAPS if name != "unpaired"]
+    if sources.recordings.path:
+        return ["unpaired"]
+    # `tuned` more than doubles the time of a fit, which a car that can mend a wrong action does not need.
+    return [name for name in MAPS if name != "unpaired" and (name != "tuned" or controller.setup.is_atari)]
 
 
 def join(encoder: Trained, controller: Trained, method: str, sources: Sources, count: int, args: Args) -> Stitched:

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 ROOT = Path(__file__).resolve().parent.parent
 COUNTS = (16, 64, 256, 1024, 3136, 8000)
-METHODS = ("svd", "ridge", "kernel")
+METHODS = ("svd", "ridge", "kernel", "tuned")
 # game: the encoder's visual, the controller's, and episodes
 GAMES = {"carracing": ("red", "green", 10), "pong": ("plain", "green", 4)}
 
@@ -58,7 +58,7 @@ def draw(cells: pd.DataFrame) -> Figure:
         rank = game[["score", "action_agreement"]].corr("spearman").iloc[0, 1]
         axes[2].set(xlabel="action agreement", ylabel="score", title=f"rank correlation {rank:.2f}")
         print(f"{env_id}: agreement and score have a rank correlation of {rank:.2f} over {len(game)} maps")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(METHODS))
     return figure
 
 

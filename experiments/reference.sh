@@ -52,7 +52,8 @@ both_ways() {  # a name for the anchors, the plain agent and the green one
     for visual in plain green; do
         [[ $visual == plain ]] && controller=$2 || controller=$3
         collect "$controller" "$1_$visual" plain green
-        score --encoders "$2" "$3" --controllers "$controller" --anchors "anchors/$1_${visual}_8000.npz"
+        score --encoders "$2" "$3" --controllers "$controller" --anchors "anchors/$1_${visual}_8000.npz" \
+            --methods naive svd kernel tuned default
     done
 }
 

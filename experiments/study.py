@@ -11,7 +11,7 @@ import envs
 from envs import Refusal
 
 HEADS = ("absolute", "relative")
-METHODS = ("naive", "relative", "svd", "ridge", "kernel", "untrained")
+METHODS = ("naive", "relative", "svd", "ridge", "kernel", "tuned", "untrained")
 ALL = -1
 
 

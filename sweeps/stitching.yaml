@@ -7,7 +7,7 @@ parameters:
   encoders: {value: [pretrained/carracing_red, pretrained/carracing_far]}
   controllers: {value: [pretrained/carracing_green]}
   anchors: {value: anchors/green.npz}
-  methods: {values: [svd, ridge, kernel]}
+  methods: {values: [svd, ridge, kernel, tuned]}
   num_anchors: {values: [32, 128, 512, 2048, 8000]}
   first_episode_seed: {value: 100000}
   out: {value: runs/stitching_sweep.csv}

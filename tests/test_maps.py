@@ -50,6 +50,22 @@ def test_only_kernel_recovers_a_bend():
     assert fit("kernel", bent, count=3000, width=4, kernel_features=512) < 0.15 < 0.9 < fit("ridge", bent, width=4)
 
 
+def test_tuned_brings_the_action_probabilities_closer_than_kernel_does():
+    x = torch.randn(6000, 6, generator=torch.Generator().manual_seed(0))
+    y = (x[:, :2] + 0.5) ** 3 / 20  # least squares chases the tails, and the controller cares for the sign
+
+    def logits(latents):
+        return 100 * latents
+
+    def loss(method):
+        pairs = stitch.Pairs(x[:4000], y[:4000], x[4000:5000], y[4000:5000], logits)
+        with torch.no_grad():
+            mapped = torch.nn.Sequential(*stitch.MAPS[method](pairs, stitch.Args(kernel_features=64)))(x[5000:])
+            return float(torch.nn.functional.cross_entropy(logits(mapped), logits(y[5000:]).softmax(1)))
+
+    assert loss("tuned") < 0.8 * loss("kernel")
+
+
 def test_the_penalty_rescues_as_many_noisy_anchors_as_dimensions(monkeypatch):
     def noisy(x):
         return x[:, :3] + 0.5 * torch.randn(len(x), 3, generator=torch.Generator().manual_seed(len(x)))

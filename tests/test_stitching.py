@@ -107,7 +107,7 @@ def test_relative_heads_join_through_the_encoders_own_anchors(tiny):
     assert all(torch.equal(joined[name], (red if name.startswith("controller") else green)[name]) for name in joined)
 
 
-@pytest.mark.parametrize("method", ["naive", "svd", "kernel"])
+@pytest.mark.parametrize("method", ["naive", "svd", "tuned"])
 def test_a_saved_stitched_agent_is_an_ordinary_agent(tiny, method):
     call(stitch, *pair(tiny), "--methods", method, "--actions", "sampled", "--save-agent", "joined")
     call(
