@@ -92,7 +92,7 @@ def main() -> None:
         subprocess.run([sys.executable, ROOT / "stitch_eval.py", *stitch, "--save-agent", "."], cwd=folder, check=True)
         whole, other, stitched = (load_agent(str(path), [], torch.device("cpu")) for path in (green, red, folder))
         agents = {"green controller, its own encoder": whole, "the same controller, the red encoder": stitched}
-        paths(agents, args.track).savefig(args.out / "paths.png", dpi=80)
+        paths(agents, args.track).savefig(args.out / "paths.png", dpi=80, bbox_inches="tight")
         figure = similarities(whole, other, Anchors(Path(folder, "anchors.npz")), args.track)
         figure.savefig(args.out / "similarities.png", dpi=80)
 
