@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 ROOT = Path(__file__).resolve().parent.parent
 COUNTS = (16, 64, 256, 1024, 3136, 8000)
 METHODS = ("svd", "ridge", "kernel", "tuned")
+MEASURES = ("score", "action_agreement", "cka")
 # game: the encoder's visual, the controller's, and episodes
 GAMES = {"carracing": ("red", "green", 10), "pong": ("plain", "green", 4)}
 
@@ -50,14 +51,14 @@ def draw(cells: pd.DataFrame) -> Figure:
         for (method, encoder), line in game.groupby(["method", "encoder"]):
             fresh = str(encoder).startswith("untrained:")
             style = dict(color=f"C{METHODS.index(str(method))}", marker="o", fillstyle="none" if fresh else "full")
-            for ax, name in zip(axes, ("score", "action_agreement"), strict=False):
+            for ax, name in zip(axes, MEASURES[:2], strict=False):
                 label = f"{method}, {'untrained' if fresh else 'trained'}"
                 ax.semilogx(line["num_anchors"], line[name], ls="--" if fresh else "-", label=label, **style)
                 ax.set(xlabel="anchors", ylabel=name.replace("_", " "), title=env_id)
             axes[2].plot(line["action_agreement"], line["score"], ls="", **style)
-        rank = game[["score", "action_agreement"]].corr("spearman").iloc[0, 1]
+        rank, cka = game[list(MEASURES)].corr("spearman")["score"][["action_agreement", "cka"]]
         axes[2].set(xlabel="action agreement", ylabel="score", title=f"rank correlation {rank:.2f}")
-        print(f"{env_id}: agreement and score have a rank correlation of {rank:.2f} over {len(game)} maps")
+        print(f"{env_id}, {len(game)} maps: rank correlation with the score: agreement {rank:.2f}, CKA {cka:.2f}")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(METHODS))
     return figure
 
@@ -71,7 +72,7 @@ def main() -> None:
     cell = ["env_id", "encoder", "method", "num_anchors"]
     rows = pd.read_csv(args.scores).drop_duplicates([*cell, "episode_seed"], keep="last")
     args.figure.parent.mkdir(parents=True, exist_ok=True)
-    draw(rows.groupby(cell, as_index=False)[["score", "action_agreement"]].mean()).savefig(args.figure, dpi=80)
+    draw(rows.groupby(cell, as_index=False)[list(MEASURES)].mean()).savefig(args.figure, dpi=80)
     print(f"Wrote {args.figure}")
 
 
