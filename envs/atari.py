@@ -4,12 +4,12 @@ import re
 from typing import Any
 
 import ale_py
-import cv2
 import gymnasium as gym
 import numpy as np
 
 from envs.backgrounds import NaturalBackground
 from envs.names import Refusal
+from envs.shrinker import Shrinker
 
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
@@ -44,8 +44,8 @@ class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any]):
         game: Any = env.unwrapped
         self.ale, self.screen = game.ale, env.render
         self.buttons = game.ale.getMinimalActionSet()
-        self.rows = PLAYFIELDS.get(game._game, np.s_[:]) if crop else np.s_[:]
-        self.size, self.frame_skip, self.frame_stack = size, frame_skip, frame_stack
+        self.shrinker = Shrinker(env, PLAYFIELDS.get(game._game, np.s_[:]) if crop else np.s_[:], size)
+        self.frame_skip, self.frame_stack = frame_skip, frame_stack
         self.max_pool, self.noop_max = max_pool, noop_max
         self.observation_space = gym.spaces.Box(0, 255, (frame_stack, size, size, 3), np.uint8)
         self.metadata = {**env.metadata, "render_fps": 60 / frame_skip}
@@ -55,7 +55,8 @@ class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any]):
         self.hold(ale_py.Action.NOOP, self.np_random.integers(self.noop_max + 1))
         self.unpaid = self.serve()
         self.lives = self.ale.lives()
-        self.stack = [self.shrink(self.screen())] * self.frame_stack
+        self.shrinker.reset()
+        self.stack = [self.shrinker.look()] * self.frame_stack
         return np.array(self.stack), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
@@ -63,8 +64,8 @@ class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any]):
         reward, self.unpaid = self.unpaid + self.hold(button, self.frame_skip - 1), 0.0
         before = self.screen() if self.max_pool else None
         reward += self.hold(button, 1)
-        screen = self.screen() if before is None else np.maximum(before, self.screen())
-        self.stack = [*self.stack[1:], self.shrink(screen)]
+        frame = self.shrinker.look() if before is None else self.shrinker.shrink(np.maximum(before, self.screen()))
+        self.stack = [*self.stack[1:], frame]
 
         terminated, truncated = self.ale.game_over(with_truncation=False), self.ale.game_truncated()
         lives, self.lives = self.lives, self.ale.lives()
@@ -81,12 +82,6 @@ class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any]):
         if ale_py.Action.FIRE not in self.buttons:
             return 0.0
         return self.hold(ale_py.Action.NOOP, 4) + self.hold(ale_py.Action.FIRE, 4)
-
-    def shrink(self, screen: np.ndarray) -> np.ndarray:
-        image = screen[self.rows]
-        while len(image) == image.shape[1] and len(image) % (2 * self.size) == 0:  # OpenCV halves very quickly
-            image = cv2.resize(image, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
-        return cv2.resize(image, (self.size, self.size), interpolation=cv2.INTER_AREA)
 
 
 class EpisodicLife(gym.Wrapper[np.ndarray, Any, np.ndarray, Any]):

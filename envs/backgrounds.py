@@ -90,6 +90,7 @@ class NaturalBackground(gym.ObservationWrapper[np.ndarray, Any, np.ndarray]):
             )
         self.indices: dict[Colour, int] = {}
         self.clips = [] if self.visual in ("plain", "noise") else load_clips(self.visual)
+        self.is_one_colour = self.visual in ("plain", *COLOURS) or bool(hex_colour(self.visual))
         self.rng = np.random.default_rng()  # apart from the game's, so that a visual never changes the play
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:

@@ -94,6 +94,20 @@ def test_steps_match_the_raw_emulator_and_v5_is_not_skipped_twice(max_pool):
     assert total < 0
 
 
+@pytest.mark.parametrize("game", BACKGROUND_INDICES)
+@pytest.mark.parametrize("size", [84, 250])
+def test_a_frame_is_the_whole_screen_shrunk_however_little_of_it_changed(game, size):
+    env = envs.make_atari(game, "red", size=size, frame_stack=2)
+    for seed in (0, None):
+        last = env.reset(seed=seed)[0][-1].copy()
+        for action in np.random.default_rng(0).integers(4, size=150):
+            (older, newest), *_, info = env.step(action)
+            assert np.array_equal(older, last)
+            if not info["life_lost"]:  # or the serve has moved the screen on
+                assert np.array_equal(newest, cv2.resize(env.render(), (size, size), interpolation=cv2.INTER_AREA))
+            last = newest.copy()
+
+
 def test_lives_end_training_episodes_but_the_score_is_the_whole_games():
     env = envs.EpisodicLife(gym.wrappers.RecordEpisodeStatistics(envs.make_atari("Breakout", size=16)))
     env.reset(seed=0)
