@@ -27,9 +27,9 @@ Part = Literal["carracing", "atari", "training", "learning", "stitching", "memor
 @dataclass
 class Args:
     parts: list[Part] = field(default_factory=lambda: ["carracing", "atari", "training", "learning", "stitching"])
-    """what to measure; memory takes half an hour, and gpu needs one"""
-    seconds: float = 5.0
-    """the length of each timing of a simulator; the best of three counts"""
+    """what to measure; memory takes an hour or so, and gpu needs one"""
+    seconds: float = 3.0
+    """the length of each timing of a simulator; the best of five counts"""
     peers: Path = ROOT / ".venv-peers"
     """a venv for the peers, which is made if it is missing"""
 
@@ -77,10 +77,15 @@ def peers_python(args: Args) -> Path:
     return python
 
 
-def probe(name: str, args: Args, game: str = "", repeats: int = 3) -> float:
+def probe(name: str, args: Args, game: str) -> float:
     python = sys.executable if name in ("ours", "ours_fast", "box2d", "emulator") else peers_python(args)
-    runs = [run(ROOT / "experiments/probes.py", name, args.seconds, game, python=python) for _ in range(repeats)]
-    return max(float(usage.output.split()[-1]) for usage in runs)
+    return float(run(ROOT / "experiments/probes.py", name, args.seconds, game, python=python).output.split()[-1])
+
+
+def best_rates(names: list[str], args: Args, game: str = "") -> dict[str, float]:
+    """The simulators take turns, so that a slow spell of the machine does not fall on one alone."""
+    rounds = [{name: probe(name, args, game) for name in names} for _ in range(5)]
+    return {name: max(rates[name] for rates in rounds) for name in names}
 
 
 def train(suite: str, *flags: Any, cores: int | None = 1, device: str = "cpu") -> tuple[list[dict[str, str]], Usage]:
@@ -103,21 +108,21 @@ def compare(title: str, ours: float, others: dict[str, float]) -> None:
 
 
 def carracing(args: Args) -> None:
-    others = {name: probe(name, args) for name in ("gymnasium", "envpool", "reinfors", "box2d")}
-    compare("CarRacing, 96 px, one core", probe("ours", args), others)
+    rates = best_rates(["ours", "gymnasium", "envpool", "reinfors", "box2d"], args)
+    compare("CarRacing, 96 px, one core", rates.pop("ours"), rates)
 
 
 def atari(args: Args) -> None:
     for game in GAMES:
-        others = {name: probe(name, args, game) for name in ("gymnasium", "ale_vector", "emulator")}
-        compare(f"{game} on green, 84 px, one core", probe("ours", args, game), others)
-        compare(f"{game} on green, `fast`", probe("ours_fast", args, game), {"emulator": others["emulator"]})
+        rates = best_rates(["ours", "ours_fast", "gymnasium", "ale_vector", "emulator"], args, game)
+        compare(f"{game} on green, `fast`", rates.pop("ours_fast"), {"emulator": rates["emulator"]})
+        compare(f"{game} on green, 84 px, one core", rates.pop("ours"), rates)
 
 
 def training(args: Args) -> None:
     for suite, game in (("carracing", ""), ("atari", GAMES[0])):
         rows, _ = train(suite, "--optimizer", "adam", "--total-timesteps", 20_480, "--eval-episodes", 1)
-        compare(f"Training on {suite}, one core", steady_rate(rows), {"sb3": probe("sb3", args, game, repeats=1)})
+        compare(f"Training on {suite}, one core", steady_rate(rows), {"sb3": probe("sb3", args, game)})
 
 
 def learning(args: Args) -> None:
