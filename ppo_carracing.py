@@ -98,7 +98,7 @@ class PPO:
     """The algorithm."""
 
     total_timesteps: int = 204_800
-    """agent decisions to train for"""
+    """agent decisions to train for, rounded down to whole rollouts"""
     optimizer: Literal["muon", "adam"] = "muon"
     """`muon` orthogonalises the steps of the hidden layers, and needs fewer samples"""
     learning_rate: float = 1e-3

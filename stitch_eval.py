@@ -602,7 +602,10 @@ def check_pair(encoder: Trained, controller: Trained, sources: Sources, args: Ar
         check_anchors(sources.anchors.path, sources.anchors.meta, theirs, [ours.visual, theirs.visual])
     elif methods & set(MAPS) - {"unpaired"}:
         collect = f"collect_anchors.py --drivers {shlex.quote(controller.name)} --visuals {visuals}"
-        raise Refusal(f"a map between {pair} needs paired --anchors. Run: python {collect} --out anchors/pair.npz")
+        name = "_".join(Path(visual).stem for visual in (ours.visual, theirs.visual))
+        out = shlex.quote(f"anchors/{name}_{controller.digest[:6]}.npz")
+        raise Refusal(f"a map between {pair} needs paired --anchors. If you have none, make them. "
+                      f"Run: python {collect} --out {out}")  # fmt: skip
 
 
 def save_agent(path: Path, stitched: Stitched, setup: envs.Setup) -> None:
@@ -669,7 +672,8 @@ class Scores:
                     score = float(row["score"]) if row["episode_seed"] else None
                     self.rows[row["key"]] = row | {"score": score}
         except (ValueError, csv.Error) as error:
-            raise Refusal(f"{self.path} is not a scores file as written ({error}): choose another --out") from None
+            fix = "save it with commas and its own header, or choose another --out"
+            raise Refusal(f"{self.path} is not a scores file as written ({error}): {fix}") from None
 
 
 def score(stitched: Stitched, setup: envs.Setup, sources: Sources, scores: Scores, args: Args, bar: Any) -> list[Any]:

@@ -218,8 +218,9 @@ class TestPairsThatCannotWork:
 
     def test_no_anchors(self, tiny):
         flags = (*pair(tiny), "--anchors", "None")
-        call(collect_anchors, *suggested(refusal(stitch, *flags)), "--num-anchors", 30, "--steps", 40)
-        call(stitch, *flags, "--anchors", "anchors/pair.npz")
+        fix = suggested(refusal(stitch, *flags))
+        call(collect_anchors, *fix, "--num-anchors", 30, "--steps", 40)
+        call(stitch, *flags, "--anchors", fix[-1])
 
     def test_other_preprocessing(self, tiny):
         message = refusal(stitch, *pair(tiny, PRETRAINED / "carracing_green"))
