@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import wandb
 import yaml
 from conftest import ROOT, TINY, call, finish, rows, start
 from wandb.proto.wandb_internal_pb2 import Record
@@ -18,6 +19,13 @@ import ppo_carracing
 import stitch_eval
 
 SWEEPS = sorted((ROOT / "sweeps").glob("*.yaml"))
+
+
+@pytest.fixture(autouse=True)
+def fresh_wandb():
+    """Otherwise wandb keeps writing to the folder of the first test that used it in this process."""
+    yield
+    wandb.teardown()
 
 
 def choices(parameter):
