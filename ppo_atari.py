@@ -234,8 +234,10 @@ class Encoder(nn.Module):
         if self.per_frame or observations.shape[1] == 1:
             pixels = observations.flatten(0, 1)
         else:  # frames become channels; plane by plane is three times as fast as `cat`
-            *older, newest = observations.short().unbind(1)
-            frames = [*(newest.add(frame - newest, alpha=self.motion) for frame in older), newest]
+            frames = observations.unbind(1)
+            if self.motion != 1:
+                *older, newest = observations.short().unbind(1)
+                frames = (*(newest.add(frame - newest, alpha=self.motion) for frame in older), newest)
             pixels = torch.stack([plane for frame in frames for plane in frame.unbind(-1)], dim=-1)
         rows = pixels.flatten(2).float()
         rows = rows.sub_(self.centre.repeat(rows.shape[2] // 3)).div_(self.scale)
@@ -892,6 +894,7 @@ def pick_device(name: str) -> torch.device:
 def experiment(argv: list[str]) -> None:
     args = parse_args(argv)
     setup, device = make_setup(args), pick_device(args.device)
+    envs.keep_freed_memory()
     torch.set_num_threads(args.torch_threads)
     torch.manual_seed(args.seed)
     if device.type == "cuda":

@@ -143,8 +143,10 @@ class Encoder(nn.Module):
         if self.per_frame or observations.shape[1] == 1:
             pixels = observations.flatten(0, 1)
         else:  # frames become channels; plane by plane is three times as fast as `cat`
-            *older, newest = observations.short().unbind(1)
-            frames = [*(newest.add(frame - newest, alpha=self.motion) for frame in older), newest]
+            frames = observations.unbind(1)
+            if self.motion != 1:
+                *older, newest = observations.short().unbind(1)
+                frames = (*(newest.add(frame - newest, alpha=self.motion) for frame in older), newest)
             pixels = torch.stack([plane for frame in frames for plane in frame.unbind(-1)], dim=-1)
         rows = pixels.flatten(2).float()
         rows = rows.sub_(self.centre.repeat(rows.shape[2] // 3)).div_(self.scale)
@@ -1084,6 +1086,7 @@ def play_setup(encoder: Trained, controller: Trained, visual: str | None, args: 
 @torch.no_grad()
 def experiment(argv: list[str]) -> None:
     args = parse_args(argv)
+    envs.keep_freed_memory()
     torch.set_num_threads(args.torch_threads)
     pairs, visuals = load_pairs(args), list(dict.fromkeys(args.play_visuals)) or [""]
     sources, counts = load_sources(args), list(dict.fromkeys(args.num_anchors)) or [0]  # 0 takes them all

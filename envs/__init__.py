@@ -1,4 +1,4 @@
-"""The environments, their vectorisation, seed ranges and video: the only code that the four scripts share."""
+"""The environments, their vectorisation, seed ranges, video and the allocator: all that the four scripts share."""
 
 import os
 import warnings
@@ -6,6 +6,7 @@ import warnings
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 warnings.filterwarnings("ignore", "builtin type .* has no __module__")  # Box2D's bindings, on import
 
+from envs.allocator import keep_freed_memory
 from envs.atari import EpisodicLife, make_atari
 from envs.backgrounds import NaturalBackground
 from envs.carracing import PracticeLaps, follow_track, make_carracing, recolour
@@ -29,6 +30,7 @@ __all__ = [
     "Setup",
     "VectorEnv",
     "follow_track",
+    "keep_freed_memory",
     "make_atari",
     "make_carracing",
     "play",

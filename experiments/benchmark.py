@@ -5,6 +5,7 @@ python experiments/benchmark.py --parts carracing atari
 python experiments/benchmark.py --parts gpu
 """
 
+import contextlib
 import csv
 import os
 import re
@@ -13,6 +14,8 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import mean
+from subprocess import PIPE
 from typing import Any, Literal
 
 import psutil
@@ -29,7 +32,7 @@ class Args:
     parts: list[Part] = field(default_factory=lambda: ["carracing", "atari", "training", "learning", "stitching"])
     """what to measure; memory takes an hour or so, and gpu needs one"""
     seconds: float = 3.0
-    """the length of each timing of a simulator; the best of five counts"""
+    """each peer is timed for five times this long, in short turns"""
     peers: Path = ROOT / ".venv-peers"
     """a venv for the peers, which is made if it is missing"""
 
@@ -49,20 +52,24 @@ def memory_of(process: psutil.Process) -> float:
         return 0.0
 
 
-def run(*command: Any, cores: int | None = 1, python: Any = sys.executable) -> Usage:
-    """Run a Python command on that many cores, or on all."""
-    allowed = sorted(os.sched_getaffinity(0))[:cores]
+def start(command: list[Any], cores: int | None, **streams: Any) -> psutil.Popen:
+    """Start a command on that many cores, or on all."""
     search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     env = os.environ | {"PYTHONPATH": search_path, "TQDM_DISABLE": "1"}
+    process = psutil.Popen(list(map(str, command)), env=env, **streams)
+    process.cpu_affinity(sorted(os.sched_getaffinity(0))[:cores])
+    return process
+
+
+def run(*command: Any, cores: int | None = 1, python: Any = sys.executable) -> Usage:
     with tempfile.TemporaryFile("w+") as output:
-        start, gigabytes = time.monotonic(), []
-        process = psutil.Popen([python, *map(str, command)], stdout=output, stderr=output, env=env)
-        process.cpu_affinity(allowed)
+        began, gigabytes = time.monotonic(), []
+        process = start([python, *command], cores, stdout=output, stderr=output)
         while process.poll() is None:
             gigabytes.append(memory_of(process))
             time.sleep(0.2)
         output.seek(0)
-        usage = Usage(output.read().strip(), time.monotonic() - start, gigabytes)
+        usage = Usage(output.read().strip(), time.monotonic() - began, gigabytes)
     if process.returncode:
         sys.exit(f"{usage.output}\nerror: {' '.join(map(str, command))} failed, as shown above")
     return usage
@@ -77,15 +84,29 @@ def peers_python(args: Args) -> Path:
     return python
 
 
-def probe(name: str, args: Args, game: str) -> float:
-    python = sys.executable if name in ("ours", "ours_fast", "box2d", "emulator") else peers_python(args)
-    return float(run(ROOT / "experiments/probes.py", name, args.seconds, game, python=python).output.split()[-1])
-
-
-def best_rates(names: list[str], args: Args, game: str = "") -> dict[str, float]:
-    """The simulators take turns, so that a slow spell of the machine does not fall on one alone."""
-    rounds = [{name: probe(name, args, game) for name in names} for _ in range(5)]
-    return {name: max(rates[name] for rates in rounds) for name in names}
+def rates_of(names: list[str], args: Args, game: str = "", turns: int = 50) -> dict[str, float]:
+    """Steps a second. The probes take short turns on one core, so that a slow spell of the machine falls on all."""
+    steps, seconds = dict.fromkeys(names, 0.0), dict.fromkeys(names, 0.0)
+    with contextlib.ExitStack() as exits:
+        probes = {}
+        for name in names:
+            python = sys.executable if name in ("ours", "ours_fast", "box2d", "emulator") else peers_python(args)
+            errors = exits.enter_context(tempfile.TemporaryFile("w+"))
+            process = start(
+                [python, ROOT / "experiments/probes.py", name, game], 1, stdin=PIPE, stdout=PIPE, stderr=errors
+            )
+            probes[name] = exits.enter_context(process), errors
+        for turn in range(turns + 1):
+            for name, (process, errors) in probes.items():
+                with contextlib.suppress(BrokenPipeError):
+                    os.write(process.stdin.fileno(), f"{5 * args.seconds / turns if turn else 0}\n".encode())
+                if not (answer := process.stdout.readline().split()):
+                    errors.seek(0)
+                    sys.exit(f"{errors.read()}\nerror: the probe {name} failed, as shown above")
+                if turn:  # the first only waits for all to start
+                    steps[name] += float(answer[0])
+                    seconds[name] += float(answer[1])
+    return {name: steps[name] / seconds[name] for name in names}
 
 
 def train(suite: str, *flags: Any, cores: int | None = 1, device: str = "cpu") -> tuple[list[dict[str, str]], Usage]:
@@ -108,21 +129,25 @@ def compare(title: str, ours: float, others: dict[str, float]) -> None:
 
 
 def carracing(args: Args) -> None:
-    rates = best_rates(["ours", "gymnasium", "envpool", "reinfors", "box2d"], args)
+    rates = rates_of(["ours", "gymnasium", "envpool", "reinfors", "box2d"], args)
     compare("CarRacing, 96 px, one core", rates.pop("ours"), rates)
 
 
 def atari(args: Args) -> None:
     for game in GAMES:
-        rates = best_rates(["ours", "ours_fast", "gymnasium", "ale_vector", "emulator"], args, game)
+        rates = rates_of(["ours", "ours_fast", "gymnasium", "ale_vector", "emulator"], args, game)
         compare(f"{game} on green, `fast`", rates.pop("ours_fast"), {"emulator": rates["emulator"]})
         compare(f"{game} on green, 84 px, one core", rates.pop("ours"), rates)
 
 
 def training(args: Args) -> None:
     for suite, game in (("carracing", ""), ("atari", GAMES[0])):
-        rows, _ = train(suite, "--optimizer", "adam", "--total-timesteps", 20_480, "--eval-episodes", 1)
-        compare(f"Training on {suite}, one core", steady_rate(rows), {"sb3": probe("sb3", args, game)})
+        ours, theirs = [], []
+        for _ in range(3 if game else 1):  # on CarRacing, one iteration of theirs takes minutes
+            rows, _ = train(suite, "--optimizer", "adam", "--total-timesteps", 12_288, "--eval-episodes", 1)
+            ours.append(steady_rate(rows))
+            theirs.append(rates_of(["sb3"], args, game, turns=1)["sb3"])
+        compare(f"Training on {suite}, one core", mean(ours), {"sb3": mean(theirs)})
 
 
 def learning(args: Args) -> None:

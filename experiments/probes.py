@@ -1,12 +1,15 @@
-"""Steps a second of one simulator or trainer, for benchmark.py: `python probes.py NAME SECONDS [GAME]`.
+"""One simulator or trainer, for benchmark.py: `python probes.py NAME [GAME]`.
 
+For each line of input it steps for that many seconds, then prints its steps and their time.
 The peers' venv runs this file too, so each probe imports what it needs. Actions are random and resets are included.
 """
 
+import contextlib
 import itertools
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ale_py
@@ -14,52 +17,57 @@ import cv2
 import gymnasium as gym
 import numpy as np
 
-Step = Callable[[int], object]
+
+@dataclass
+class Probe:
+    step: Callable[[int], object]
+    actions: int
+    batch: int = 1  # the steps in one call
+    clock: Callable[[], float] = time.perf_counter
+
+    def serve(self) -> None:
+        choices = itertools.cycle(np.random.default_rng(0).integers(self.actions, size=10_007).tolist())
+        for line in sys.stdin:
+            count, start, end = 0, self.clock(), time.perf_counter() + float(line)
+            while time.perf_counter() < end:
+                self.step(next(choices))
+                count += self.batch
+            print(count, self.clock() - start, flush=True)
 
 
-def rate(step: Step, actions: int, seconds: float) -> float:
-    choices = itertools.cycle(np.random.default_rng(0).integers(actions, size=10_007).tolist())
-    count, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < seconds:
-        step(next(choices))
-        count += 1
-    return count / elapsed
-
-
-def env_rate(env: Any, seconds: float) -> float:
+def env_probe(env: Any) -> Probe:
     env.reset(seed=0)
-    return rate(lambda action: any(env.step(action)[2:4]) and env.reset(), env.action_space.n, seconds)
+    return Probe(lambda action: any(env.step(action)[2:4]) and env.reset(), env.action_space.n)
 
 
-def ours(seconds: float, game: str) -> float:
+def ours(game: str) -> Probe:
     import envs
 
-    return env_rate(envs.make_atari(game, "green") if game else envs.make_carracing(), seconds)
+    return env_probe(envs.make_atari(game, "green") if game else envs.make_carracing())
 
 
-def ours_fast(seconds: float, game: str) -> float:
+def ours_fast(game: str) -> Probe:
     import envs
 
-    return env_rate(envs.make_atari(game, "green", size=40, frame_stack=2, crop=True), seconds)
+    return env_probe(envs.make_atari(game, "green", size=40, frame_stack=2, crop=True))
 
 
-def box2d(seconds: float, game: str) -> float:
+def box2d(game: str) -> Probe:
     """Only the time inside Box2D's own step counts."""
     import Box2D
 
-    times, solve = [], Box2D.b2World.Step
+    inside, solve = [0.0], Box2D.b2World.Step
 
     def timed(*arguments: Any) -> None:
         start = time.perf_counter()
         solve(*arguments)
-        times.append(time.perf_counter() - start)
+        inside[0] += time.perf_counter() - start
 
     Box2D.b2World.Step = timed
-    ours(seconds, game)
-    return len(times) / sum(times)
+    return replace(ours(game), clock=lambda: inside[0])
 
 
-def emulator(seconds: float, game: str) -> float:
+def emulator(game: str) -> Probe:
     ale = gym.make(game).unwrapped.ale  # type: ignore[attr-defined]
     buttons = ale.getMinimalActionSet()
 
@@ -69,7 +77,7 @@ def emulator(seconds: float, game: str) -> float:
         if ale.game_over():
             ale.reset_game()
 
-    return rate(step, len(buttons), seconds)
+    return Probe(step, len(buttons))
 
 
 def stock_atari(game: str, size: int, stack: int) -> Any:
@@ -77,26 +85,26 @@ def stock_atari(game: str, size: int, stack: int) -> Any:
     return gym.wrappers.FrameStackObservation(env, stack)
 
 
-def gymnasium(seconds: float, game: str) -> float:
-    return env_rate(stock_atari(game, 84, 4) if game else gym.make("CarRacing-v3", continuous=False), seconds)
+def gymnasium(game: str) -> Probe:
+    return env_probe(stock_atari(game, 84, 4) if game else gym.make("CarRacing-v3", continuous=False))
 
 
-def ale_vector(seconds: float, game: str) -> float:
+def ale_vector(game: str) -> Probe:
     env = ale_py.AtariVectorEnv(game.removesuffix("NoFrameskip-v4").lower(), 16, num_threads=1, grayscale=False)
     env.reset(seed=0)
-    return 16 * rate(lambda action: env.step(np.full(16, action)), env.single_action_space.n, seconds)  # type: ignore[attr-defined]
+    return Probe(lambda action: env.step(np.full(16, action)), env.single_action_space.n, 16)  # type: ignore[attr-defined]
 
 
-def envpool(seconds: float, game: str) -> float:
+def envpool(game: str) -> Probe:
     import envpool
 
     env = envpool.make_gymnasium("CarRacing-v3", num_envs=1, num_threads=1)
     env.reset()
     controls = np.array([[0, 0, 0], [-0.6, 0, 0], [0.6, 0, 0], [0, 0.2, 0], [0, 0, 0.8]], np.float32)[:, None]
-    return rate(lambda action: env.step(controls[action]), 5, seconds)
+    return Probe(lambda action: env.step(controls[action]), 5)
 
 
-def reinfors(seconds: float, game: str) -> float:
+def reinfors(game: str) -> Probe:
     import reinfors
 
     env = reinfors.Env(reinfors.games.CarRacing(), seed=0)
@@ -108,10 +116,10 @@ def reinfors(seconds: float, game: str) -> float:
         if env.done() or env.ticks >= 1000:
             env.reset()
 
-    return rate(step, 5, seconds)
+    return Probe(step, 5)
 
 
-def sb3(seconds: float, game: str) -> float:
+def sb3(game: str) -> Probe:
     """Stable-Baselines3 on stock Gymnasium, with the `fast` preset's network and PPO settings, and Adam."""
     import torch
     from stable_baselines3 import PPO
@@ -148,10 +156,12 @@ def sb3(seconds: float, game: str) -> float:
     games = DummyVecEnv([make_env] * 16)
     model = PPO("CnnPolicy", games, 1e-3, n_steps=64, batch_size=256, n_epochs=3, policy_kwargs=policy, device="cpu")
     model.learn(0)  # resets the environments
-    return 1024 * rate(lambda _: model.learn(1024, reset_num_timesteps=False), 1, seconds)
+    return Probe(lambda _: model.learn(1024, reset_num_timesteps=False), 1, 1024)
 
 
 if __name__ == "__main__":
     cv2.setNumThreads(1)
-    name, seconds, game = [*sys.argv[1:], ""][:3]
-    print(globals()[name](float(seconds), game))
+    name, game = [*sys.argv[1:], ""][:2]
+    with contextlib.redirect_stdout(sys.stderr):  # some peers print a banner
+        probe = globals()[name](game)
+    probe.serve()
