@@ -55,7 +55,6 @@ class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any]):
         self.hold(ale_py.Action.NOOP, self.np_random.integers(self.noop_max + 1))
         self.unpaid = self.serve()
         self.lives = self.ale.lives()
-        self.shrinker.reset()
         self.stack = [self.shrinker.look()] * self.frame_stack
         return np.array(self.stack), {}
 

@@ -1,27 +1,30 @@
 """An Atari screen, cropped and shrunk to an observation's frame."""
 
 import math
+import struct
 
 import cv2
 import numpy as np
 
 from envs.backgrounds import NaturalBackground
 
+MAX_BANDS = 2000  # about 3 MB for each environment
+
 
 class Shrinker:
-    """Few rows change in a step. So on a background of one colour, only the bands that hold them are shrunk again."""
+    """Most rows of a screen have been seen before. So on a background of one colour, only new bands are shrunk."""
 
     def __init__(self, env: NaturalBackground, rows: slice, size: int) -> None:
         self.env, self.rows, self.size = env, rows, size
         self.height, self.width = env.ale.getScreen()[rows].shape
         self.in_bands = env.is_one_colour and size <= min(self.height, self.width)  # enlarging blends across bands
-        self.num_bands = math.gcd(self.height, size)  # each is whole rows, both of the screen and of the frame
-        self.palette = np.zeros(256, np.uint32)  # RGBA for each of the emulator's indices; 0 until it has been seen
-        self.reset()
+        count = math.gcd(self.height, size)  # each band is whole rows, both of the screen and of the frame
+        self.layout = f"{self.height * self.width // count}s" * count
+        self.shrunk: dict[bytes, bytes] = {}
+        self.palette = np.zeros(256, np.int32)  # RGBA for each of the emulator's indices; 0 until it has been seen
 
     def reset(self) -> None:
-        self.bands = np.full((self.num_bands, 1), -1)
-        self.frame = np.zeros((self.size, self.size, 3), np.uint8)
+        self.shrunk.clear()
 
     def shrink(self, screen: np.ndarray) -> np.ndarray:
         return self.shrink_rows(screen[self.rows])
@@ -37,13 +40,14 @@ class Shrinker:
         if not self.in_bands:
             return self.shrink(self.env.render())
         screen = self.env.ale.getScreen()
-        bands = screen[self.rows].reshape(self.num_bands, -1)
-        changed = (bands != self.bands).any(1).nonzero()[0]
-        if len(changed):
-            if not (colours := self.palette.take(bands[changed])).all():
-                self.palette[screen] = cv2.cvtColor(self.env.render(), cv2.COLOR_RGB2RGBA).view(np.uint32)[..., 0]
-                colours = self.palette.take(bands[changed])
+        bands = struct.unpack(self.layout, screen[self.rows])
+        if len(self.shrunk) > MAX_BANDS:
+            self.reset()
+        if new := [band for band in bands if band not in self.shrunk]:
+            indices = np.frombuffer(b"".join(new), np.uint8).reshape(-1, self.width)
+            if cv2.countNonZero(colours := cv2.LUT(indices, self.palette)) < colours.size:
+                self.palette[screen] = cv2.cvtColor(self.env.render(), cv2.COLOR_RGB2RGBA).view(np.int32)[..., 0]
+                colours = cv2.LUT(indices, self.palette)
             rows = cv2.cvtColor(self.shrink_rows(colours.view(np.uint8).reshape(-1, self.width, 4)), cv2.COLOR_RGBA2RGB)
-            self.bands, self.frame = bands, self.frame.copy()
-            self.frame.reshape(self.num_bands, -1)[changed] = rows.reshape(len(changed), -1)
-        return self.frame
+            self.shrunk.update(zip(new, map(bytes, rows.reshape(len(new), -1)), strict=True))
+        return np.ndarray((self.size, self.size, 3), np.uint8, b"".join([self.shrunk[band] for band in bands]))
