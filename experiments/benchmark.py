@@ -188,7 +188,8 @@ def memory(args: Args) -> None:
         ("CarRacing `fast`, ten times the usual length", "carracing", ("--total-timesteps", 2_048_000)),
     ):
         sizes = train(suite, *flags)[1].gigabytes
-        print(f"{name}: {max(sizes[: len(sizes) // 10]):.2f} GB in the first tenth, {max(sizes):.2f} GB at the peak")
+        first = max(sizes[: len(sizes) // 10])
+        print(f"{name}: {first:.2f} GB in the first tenth, {max(sizes):.2f} GB at the peak", flush=True)
 
 
 def gpu(args: Args) -> None:
