@@ -44,6 +44,8 @@ def test_the_four_commands_train_collect_and_stitch(source, tmp_path, monkeypatc
     monkeypatch.chdir("empty")
     commands = tmp_path / "venv/bin"
     run(commands / "ppo-carracing", *TINY, "--num-workers", 2, "--run-dir", "car")
+    if source == "git" and not os.environ.get("FULL_INSTALL"):
+        return  # pip builds the same wheel from a git URL, and each command takes seconds to start
     run(commands / "ppo-atari", *TINY, "--env-id", "Breakout", "--run-dir", "breakout")
     run(
         commands / "collect-anchors",

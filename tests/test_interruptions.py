@@ -13,7 +13,7 @@ from conftest import ROOT, TINY, call, finish, refusal, rows, start, weights
 
 import ppo_carracing
 
-LONG = (*TINY, "--total-timesteps", 16 * 150, "--eval-every", 0, "--run-dir", "run")
+LONG = (*TINY, "--total-timesteps", 16 * 150, "--update-epochs", 1, "--eval-every", 0, "--run-dir", "run")
 
 
 def wait_for(condition, process=None):
@@ -50,7 +50,8 @@ def test_kill_9_loses_only_what_came_after_the_last_checkpoint(tmp_path):
     script = tmp_path / "ppo_carracing.py"
     script.write_text(source.replace("\nCHECKPOINT_SECONDS = ", "\nCHECKPOINT_SECONDS = 0.5  # "))
     process = start(script, *LONG, "--num-workers", 2)
-    wait_for(lambda: lines("run/metrics.csv") > 1 and 0 < len(saved_steps()) < lines("run/metrics.csv") - 2, process)
+    wait_for(lambda: lines("run/metrics.csv") > 1 and 0 < len(saved_steps()) < lines("run/metrics.csv") - 1, process)
+    process.send_signal(signal.SIGSTOP)  # or it might finish during the next lines
     workers = psutil.Process(process.pid).children()
     assert "another process" in refusal(ppo_carracing, *LONG)
     process.kill()
