@@ -142,7 +142,7 @@ class Running:
     device: str = "auto"
     """cpu, cuda, cuda:N, or auto for the GPU if there is one"""
     compile: bool = False
-    """use torch.compile, with CUDA graphs on a GPU"""
+    """use torch.compile, which needs a C++ compiler, with CUDA graphs on a GPU"""
     num_workers: int | None = None
     """processes that step the environments, this one included; by default one for each core"""
     torch_threads: int = 1
@@ -744,7 +744,8 @@ class Run:
             self.exits.callback(signal.signal, number, signal.signal(number, self.stop))
         self.exits.callback(lambda: self.save() if self.score is None else None)
         total = self.args.total_timesteps - self.args.total_timesteps % (self.args.num_envs * self.args.num_steps)
-        self.bar = self.exits.enter_context(tqdm(total=total, initial=last["global_step"], unit="step", delay=1))
+        where = f"on {self.agent.encoder.centre.device}"
+        self.bar = self.exits.enter_context(tqdm(None, where, total, initial=last["global_step"], unit="step", delay=1))
         self.started = time.monotonic() - last["seconds"]
 
     def stop(self, number: int, _: object = None) -> None:
@@ -859,7 +860,8 @@ def parse_flags(argv: list[str], defaults: dict[str, Any]) -> Args:
         if not exit.code:
             raise
         text = re.sub(r"\x1b\[[0-9;]*m|[\u2500-\u257f]", " ", complaint.getvalue()).split("For full helptext")[0]
-        raise Refusal(f"{' '.join(text.split())} (see --help)") from None
+        text = re.sub(r"^(.+?) \1\b", r"\1", " ".join(text.split()))  # a heading may repeat the message's first words
+        raise Refusal(f"{text} (see --help)") from None
     args = Args(**{name: value for group in asdict(parsed).values() for name, value in group.items()})
     for name, (low, high) in RANGES.items():
         if (value := getattr(args, name)) is not None and not low <= value <= high:

@@ -1018,7 +1018,8 @@ def parse_flags(argv: list[str], defaults: dict[str, Any]) -> Args:
         if not exit.code:
             raise
         text = re.sub(r"\x1b\[[0-9;]*m|[\u2500-\u257f]", " ", complaint.getvalue()).split("For full helptext")[0]
-        raise Refusal(f"{' '.join(text.split())} (see --help)") from None
+        text = re.sub(r"^(.+?) \1\b", r"\1", " ".join(text.split()))  # a heading may repeat the message's first words
+        raise Refusal(f"{text} (see --help)") from None
     args = Args(**{name: value for group in asdict(parsed).values() for name, value in group.items()})
     for name, (low, high) in RANGES.items():
         if (value := getattr(args, name)) is not None and not low <= value <= high:

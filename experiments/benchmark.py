@@ -1,8 +1,6 @@
 """Time this project and its peers in turn, and print the ratios with the hardware. Use an idle Linux machine.
 
-python experiments/benchmark.py
-python experiments/benchmark.py --parts carracing atari
-python experiments/benchmark.py --parts gpu
+The default parts take about half an hour on a slow machine, and each prints as it ends.
 """
 
 import contextlib
@@ -16,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import mean
 from subprocess import PIPE
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import psutil
 import tyro
@@ -30,9 +28,9 @@ Part = Literal["carracing", "atari", "training", "learning", "stitching", "memor
 @dataclass
 class Args:
     parts: list[Part] = field(default_factory=lambda: ["carracing", "atari", "training", "learning", "stitching"])
-    """what to measure; memory takes an hour or so, and gpu needs one"""
+    """what to measure; `memory` takes over an hour, and `gpu` needs a GPU"""
     seconds: float = 3.0
-    """each peer is timed for five times this long, in short turns"""
+    """in `carracing`, `atari` and `training`, each peer is timed for five times this long"""
     peers: Path = ROOT / ".venv-peers"
     """a venv for the peers, which is made if it is missing"""
 
@@ -78,6 +76,7 @@ def run(*command: Any, cores: int | None = 1, python: Any = sys.executable) -> U
 def peers_python(args: Args) -> Path:
     python, pins = args.peers / "bin/python", ROOT / "experiments/peers.txt"
     if not (stamp := args.peers / "installed.txt").exists() or stamp.read_text() != pins.read_text():
+        print(f"Installing the peers in {args.peers}.", flush=True)
         run("-m", "venv", args.peers)
         run("-m", "pip", "install", "-r", pins, python=python, cores=None)
         stamp.write_text(pins.read_text())
@@ -125,7 +124,7 @@ def steady_rate(rows: list[dict[str, str]]) -> float:
 def compare(title: str, ours: float, others: dict[str, float]) -> None:
     print(f"{title}: {ours:,.0f} steps a second")
     for name, rate in others.items():
-        print(f"    {ours / rate:6.2f} x {name} ({rate:,.0f})")
+        print(f"    {ours / rate:6.2f} x {name} ({rate:,.0f}){', the limit' * (name in ('box2d', 'emulator'))}")
 
 
 def carracing(args: Args) -> None:
@@ -136,7 +135,7 @@ def carracing(args: Args) -> None:
 def atari(args: Args) -> None:
     for game in GAMES:
         rates = rates_of(["ours", "ours_fast", "gymnasium", "ale_vector", "emulator"], args, game)
-        compare(f"{game} on green, `fast`", rates.pop("ours_fast"), {"emulator": rates["emulator"]})
+        compare(f"{game} on green, `fast`, one core", rates.pop("ours_fast"), {"emulator": rates["emulator"]})
         compare(f"{game} on green, 84 px, one core", rates.pop("ours"), rates)
 
 
@@ -194,7 +193,11 @@ def memory(args: Args) -> None:
 
 def gpu(args: Args) -> None:
     """The paper's first quarter of a million steps in each mode, then the GPU tests."""
-    print(run("-c", "import torch; print(torch.cuda.get_device_name(), 'torch', torch.__version__)").output)
+    import torch
+
+    if not torch.cuda.is_available():
+        sys.exit(f"error: torch {torch.__version__} finds no GPU here: install a CUDA build, or pick other --parts")
+    print(torch.cuda.get_device_name(), "torch", torch.__version__)
     with tempfile.TemporaryDirectory() as folder:
         anchors = f"{folder}/anchors.npz"
         run(ROOT / "collect_anchors.py", "--preset", "paper", "--num-anchors", 3136, "--steps", 4000, "--out", anchors)
@@ -208,7 +211,12 @@ def gpu(args: Args) -> None:
 
 
 def main() -> None:
-    args = tyro.cli(Args, description=__doc__)
+    argv = [word.lower() if word.lower() in get_args(Part) else word for word in sys.argv[1:]]
+    args = tyro.cli(Args, args=argv, description=__doc__)
+    if not args.parts:
+        sys.exit(f"error: --parts is empty: name any of {', '.join(get_args(Part))}")
+    if not 0.01 <= args.seconds <= 3600:
+        sys.exit(f"error: --seconds is {args.seconds:g}: use 0.01 to 3600")
     if sys.platform != "linux":
         sys.exit("error: the benchmark pins processes to cores, which needs Linux")
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [os.uname().machine]
