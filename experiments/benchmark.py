@@ -167,7 +167,7 @@ def stitching(args: Args) -> None:
         controllers = [Path(folder, f"{index}.pt") for index in range(10)]
         for path in controllers:
             path.write_bytes((GREEN / "agent.pt").read_bytes())
-        start_up = run(ROOT / "stitch_eval.py", "--help").seconds
+        start_up = min(run(ROOT / "stitch_eval.py", "--help").seconds for _ in range(3))
         print(f"Stitching on one core, after {start_up:.1f} s of imports")
         for count in (8000, 80_000):
             flags = ("--drivers", GREEN, "--visuals", "green", "red", "--num-anchors", count, "--device", "cpu")
