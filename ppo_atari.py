@@ -50,7 +50,7 @@ class Experiment:
     """What to train."""
 
     preset: Literal["fast", "paper"] = "fast"
-    """a named set of defaults (those shown are `fast`, but Breakout has a few of its own); any flag overrides it"""
+    """a named set of defaults (those shown are `fast`, but Boxing and Breakout change a few); any flag overrides it"""
     seed: int = 1
     """seeds the weights, the actions and the training episodes"""
     env_id: str = "PongNoFrameskip-v4"
@@ -187,11 +187,16 @@ RANGES: dict[str, tuple[float, float]] = {
 }  # fmt: skip
 
 
+FAST_BY_GAME: dict[str, dict[str, Any]] = {
+    # A punch is rewarded at once, so looking further ahead only adds noise.
+    "BoxingNoFrameskip-v4": dict(total_timesteps=1_228_800, gamma=0.9, gae_lambda=0.8, vf_coef=2.0),
+    # The ball is faint and its rewards come late. These settings make Pong stall.
+    "BreakoutNoFrameskip-v4": dict(total_timesteps=2_252_800, motion=8, gae_lambda=0.8, vf_coef=6.0, ent_coef=0.02),
+}
+
+
 def preset_defaults(args: Args) -> dict[str, Any]:
-    """Breakout's ball is faint and its rewards come late. The settings that it needs make Pong stall."""
-    if (args.preset, make_setup(args).env_id) == ("fast", "BreakoutNoFrameskip-v4"):
-        return dict(total_timesteps=3_072_000, motion=8, gae_lambda=0.8, vf_coef=6.0, ent_coef=0.02)
-    return PRESETS[args.preset]
+    return FAST_BY_GAME.get(make_setup(args).env_id, {}) if args.preset == "fast" else PRESETS[args.preset]
 
 
 # ---- The environment ----
@@ -715,7 +720,8 @@ class Run:
         saved = load_torch(self.path / f"{kind}.pt", kind)
         theirs = saved.get("identity", {})
         if changed := [name for name, value in self.identity.items() if theirs.get(name) != value]:
-            raise Refusal(f"{self.path} holds a run that differs in {', '.join(changed)}: use another --run-dir")
+            fix = "give the settings in its config.json to resume it, or use another --run-dir"
+            raise Refusal(f"{self.path} holds a run that differs in {', '.join(changed)}: {fix}")
         self.id = saved["run_id"]
         if kind == "agent":
             self.score = saved["score"]

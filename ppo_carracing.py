@@ -708,7 +708,8 @@ class Run:
         saved = load_torch(self.path / f"{kind}.pt", kind)
         theirs = saved.get("identity", {})
         if changed := [name for name, value in self.identity.items() if theirs.get(name) != value]:
-            raise Refusal(f"{self.path} holds a run that differs in {', '.join(changed)}: use another --run-dir")
+            fix = "give the settings in its config.json to resume it, or use another --run-dir"
+            raise Refusal(f"{self.path} holds a run that differs in {', '.join(changed)}: {fix}")
         self.id = saved["run_id"]
         if kind == "agent":
             self.score = saved["score"]

@@ -165,6 +165,17 @@ def test_the_paper_preset_is_the_papers_protocol_and_flags_override_it(script, s
     assert script.parse_args(["--gamma", "0.98", "--preset", "paper"]).gamma == 0.98
 
 
+def test_a_game_has_its_own_fast_defaults_which_yield_to_flags_and_to_the_paper():
+    def settings(flags):
+        args = ppo_atari.parse_args(flags.split())
+        return args.gamma, args.vf_coef
+
+    assert settings("--env-id Pong") == (0.99, 0.5)
+    assert settings("--env-id boxing") == settings("--env-id ALE/Boxing-v5") == (0.9, 2)
+    assert settings("--env-id Boxing --gamma 0.99") == (0.99, 2)
+    assert settings("--env-id Boxing --preset paper") == (0.99, 0.5)
+
+
 def test_a_run_writes_its_files(tmp_path):
     call(ppo, *TINY, "--task", "No-Idle", "--eval-every", 16, "--capture-video", "--run-dir", "run/")
     files = {str(path.relative_to(tmp_path / "run")) for path in (tmp_path / "run").rglob("*.*")}
