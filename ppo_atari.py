@@ -191,7 +191,7 @@ FAST_BY_GAME: dict[str, dict[str, Any]] = {
     # A punch is rewarded at once, so looking further ahead only adds noise.
     "BoxingNoFrameskip-v4": dict(total_timesteps=1_228_800, gamma=0.9, gae_lambda=0.8, vf_coef=2.0),
     # The ball is faint and its rewards come late. These settings make Pong stall.
-    "BreakoutNoFrameskip-v4": dict(total_timesteps=2_252_800, motion=8, gae_lambda=0.8, vf_coef=6.0, ent_coef=0.02),
+    "BreakoutNoFrameskip-v4": dict(total_timesteps=3_072_000, motion=8, gae_lambda=0.8, vf_coef=6.0, ent_coef=0.02),
 }
 
 
