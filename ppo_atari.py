@@ -79,10 +79,10 @@ class Experiment:
 class Network:
     """The agent."""
 
-    network: Literal["small", "nature"] = "small"
-    """`small` sees the frames together; `nature` is the paper's, and sees each apart"""
+    network: Literal["small", "pooled", "nature"] = "small"
+    """`small` stacks the frames; `pooled` also forgets where things are; `nature`, the paper's, sees each apart"""
     motion: int = 1
-    """`small` magnifies the change between frames this much, so that a faint ball stands out"""
+    """`small` and `pooled` magnify the change between frames this much, so that a faint ball stands out"""
     head: Literal["absolute", "relative"] = "absolute"
     """give the controller the latent itself, or its cosine similarity to each anchor's latent"""
     anchors: str | None = None
@@ -188,8 +188,8 @@ RANGES: dict[str, tuple[float, float]] = {
 
 
 FAST_BY_GAME: dict[str, dict[str, Any]] = {
-    # A punch is rewarded at once, so looking further ahead only adds noise.
-    "BoxingNoFrameskip-v4": dict(total_timesteps=1_228_800, gamma=0.9, gae_lambda=0.8, vf_coef=2.0),
+    # A punch lands in the same way all over the ring, and is rewarded at once.
+    "BoxingNoFrameskip-v4": dict(total_timesteps=1_228_800, network="pooled", gamma=0.9, gae_lambda=0.8, vf_coef=2.0),
     # The ball is faint and its rewards come late. These settings make Pong stall.
     "BreakoutNoFrameskip-v4": dict(total_timesteps=3_072_000, motion=8, gae_lambda=0.8, vf_coef=6.0, ent_coef=0.02),
 }
@@ -309,11 +309,18 @@ def make_encoder(args: Args) -> Encoder:
             nn.Conv2d(64, 64, 3), nn.Flatten(),
         )  # fmt: skip
         return Encoder(layers, per_frame=True, centre=[0.0] * 3, scale=255.0)
-    layers = nn.Sequential(
-        nn.Conv2d(3 * args.frame_stack, 32, 4, stride=4), nn.ReLU(),
-        nn.Conv2d(32, 32, 4, stride=2), nn.ReLU(),
-        nn.Conv2d(32, 64, 2), nn.Flatten(),
-    )  # fmt: skip
+    if args.network == "pooled":
+        layers = nn.Sequential(
+            nn.Conv2d(3 * args.frame_stack, 16, 4, stride=2), nn.ReLU(),
+            nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),
+            nn.Conv2d(32, 96, 3), nn.AdaptiveMaxPool2d(1), nn.Flatten(),
+        )  # fmt: skip
+    else:
+        layers = nn.Sequential(
+            nn.Conv2d(3 * args.frame_stack, 32, 4, stride=4), nn.ReLU(),
+            nn.Conv2d(32, 32, 4, stride=2), nn.ReLU(),
+            nn.Conv2d(32, 64, 2), nn.Flatten(),
+        )  # fmt: skip
     # Subtracting one fixed colour, the median of a first frame, keeps a bright background from drowning the sprites.
     first_frame = make_setup(args).make().reset(seed=envs.TRAINING_SEEDS[0])[0]
     centre = np.median(first_frame, axis=(0, 1, 2)).tolist()

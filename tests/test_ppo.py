@@ -75,6 +75,14 @@ def test_the_small_encoder_sees_every_pixel(script, size):
     assert pixels.grad.abs().sum(0).min() > 0
 
 
+def test_the_pooled_encoder_sees_a_sprite_alike_wherever_it_stands():
+    frames = torch.zeros(3, 2, 80, 80, 3, dtype=torch.uint8)  # the last is empty
+    frames[0, :, 28:34, 28:31] = frames[1, :, 44:50, 36:39] = 200
+    here, there, nowhere = ppo_atari.make_encoder(ppo_atari.Args(network="pooled"))(frames)
+    assert torch.allclose(here, there, atol=1e-5)
+    assert not torch.allclose(here, nowhere, atol=0.1)
+
+
 def test_the_atari_encoder_magnifies_the_change_between_frames():
     encoder = ppo.Encoder(torch.nn.Sequential(torch.nn.Flatten()), False, [10.0] * 3, scale=2.0, motion=8)
     older, newest = [12, 10, 0], [10, 10, 255]

@@ -169,6 +169,14 @@ def test_the_papers_network_trains_and_stitches_frame_by_frame(tiny):
     assert torch.load("a.pt")["weights"]["bridge.0.weight"].shape == (256, 256), "one frame's latent, not four"
 
 
+def test_a_pooled_boxer_is_saved_whole_and_stitches():
+    call(ppo_atari, *TINY, "--env-id", "Boxing", "--frame-skip", 32, "--run-dir", "boxer")
+    call(collect_anchors, "--drivers", "boxer", "--visuals", "plain", "red", "--num-anchors", 30, "--steps", 40)
+    flags = ("--anchors", "anchors/anchors.npz", "--methods", "svd", "--save-agent", "a.pt", *BRIEF)
+    call(stitch, "--encoders", "untrained:red", "--controllers", "boxer", *flags)
+    assert torch.load("a.pt")["weights"]["bridge.0.weight"].shape == (96, 96)
+
+
 def test_screening_and_the_untrained_control_need_no_play(tiny, monkeypatch):
     monkeypatch.setattr(envs.Setup, "make", lambda self: None)
     call(
