@@ -189,9 +189,9 @@ RANGES: dict[str, tuple[float, float]] = {
 
 FAST_BY_GAME: dict[str, dict[str, Any]] = {
     # A punch lands in the same way all over the ring, and is rewarded at once.
-    "BoxingNoFrameskip-v4": dict(total_timesteps=1_228_800, network="pooled", gamma=0.9, gae_lambda=0.8, vf_coef=2.0),
+    "BoxingNoFrameskip-v4": dict(total_timesteps=1_843_200, network="pooled", gamma=0.9, gae_lambda=0.8, vf_coef=2.0),
     # The ball is faint and its rewards come late. These settings make Pong stall.
-    "BreakoutNoFrameskip-v4": dict(total_timesteps=3_072_000, motion=8, gae_lambda=0.8, vf_coef=6.0, ent_coef=0.02),
+    "BreakoutNoFrameskip-v4": dict(total_timesteps=3_891_200, motion=8, gae_lambda=0.8, vf_coef=6.0, ent_coef=0.02),
 }
 
 

@@ -57,14 +57,9 @@ both_ways() {  # a name for the anchors, the plain agent and the green one
     done
 }
 
-studied() {
-    "$python" experiments/run_study.py experiments/studies/atari.toml --only "train_$1_"{plain,green}_absolute_1
-    both_ways "$1" "runs/atari/$1_"{plain,green}_absolute_1
-}
-
 pong() { both_ways pong pretrained/pong_{plain,green}; }
-boxing() { studied boxing; }
-breakout() { studied breakout; }
+boxing() { both_ways boxing pretrained/boxing_{plain,green}; }
+breakout() { both_ways breakout pretrained/breakout_{plain,green}; }
 
 sticky() {
     "$python" ppo_atari.py --visual plain --sticky-actions 0.25 --seed 110 --run-dir runs/pong_plain_sticky
