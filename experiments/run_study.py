@@ -140,13 +140,13 @@ def run(jobs: list[Job], start: Callable[[Job], Any], width: int, ledger: Ledger
                     elif len(running) < width and not any(need in waiting or need in running for need in job.needs):
                         running[job] = start(job)
                         waiting.remove(job)
-                bar.set_postfix_str(ledger.time_left([*waiting, *running], width), refresh=False)
                 time.sleep(0.2)
                 for job in [job for job, process in running.items() if process.done()]:
                     try:
                         ledger.add(job, running.pop(job).result())
                     except subprocess.SubprocessError as error:
                         failed[job] = str(error)
+                    bar.set_postfix_str(ledger.time_left([*waiting, *running], width), refresh=False)
                     bar.update()
         finally:
             for process in running.values():
