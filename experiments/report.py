@@ -24,7 +24,7 @@ from experiments.results import Game, Grid, interquartile_mean, read_games
 INTRODUCTION = """# Results
 
 `python experiments/report.py` writes this page from the raw files in `results/`; [study.md](study.md) tells how to
-make those. Figures in brackets are from Ricciardi et al. (2024). A cell is the mean ± the deviation over agents, or
+make those. Figures in parentheses are from Ricciardi et al. (2024). A cell is the mean ± the deviation over agents, or
 over pairs of agents, and has no deviation if there is just one. Stitched agents never share a training seed.
 IQM is the interquartile mean over all agents or pairs, with a 95% bootstrap interval over replicates.
 """
@@ -143,19 +143,24 @@ def terms(game: Game, actions: str) -> str:
     study, first = game.study, game.variations[0]
     replicates = ", ".join(map(str, sorted(set(game.scores["replicate"]))))
     unlike = ", which is not the paper's network" + " or frame skip" * (study.suite == "carracing")
+    counts = game.scores.query("method == 'relative'")["num_anchors"]
+    relative = f"; a relative head takes {counts.max():,.0f} of them" if len(counts) else ""
     return (f"*Preset `{study.preset}`{unlike * (study.preset == 'fast')}. Replicates: {replicates}. "
             f"{study.episodes} episodes, {actions} actions. {study.num_anchors:,} anchors, driven by the first "
-            f"`{first.name}` agent; a relative head takes as many of them as its preset says.*\n")  # fmt: skip
+            f"`{first.name}` agent{relative}.*\n")  # fmt: skip
 
 
 def section(game: Game, out: Path) -> Iterator[str]:
-    study, stem = game.study, f"{game.folder.name}_{game.name.lower()}"
+    study, stem = game.study, "_".join(dict.fromkeys([game.folder.name, game.name.lower()]))
     yield f"## {game.name}, `{study.preset}`\n"
     if game.scores.empty:
         yield "Not run.\n"
         return
     if (study.suite, study.preset) == ("atari", "fast"):
-        yield "The encoder subtracts one fixed colour, its background's, and for Breakout magnifies motion.\n"
+        motion = ", and magnifies motion" * (game.name == "Breakout")
+        yield f"The encoder subtracts one fixed colour, its background's{motion}.\n"
+    if game.name == "Pong" and "greedy" in study.actions:
+        yield "Greedy play repeats one rally, so most games end near 21 or -21, and few of them differ.\n"
     for actions in study.actions:
         whole = [game.end_to_end(head, actions) for head in ("absolute", "relative")]
         methods = ["default", *study.methods, *["own anchors"] * bool(study.own_anchors)]
@@ -174,9 +179,11 @@ def section(game: Game, out: Path) -> Iterator[str]:
                 if one.visual == "multicolor":
                     yield "The paper's multicolour agent scores 840 to 867 on its own colours, and -57 on yellow.\n"
         yield from (f"### Stitched, {actions}\n", terms(game, actions))
-        for grid in grids:
+        for grid in done:
             yield f"**{grid.title}**. {EXPLANATIONS.get(grid.title, '').format(**vars(study))}".rstrip(". ") + ".\n"
-            yield grid_table(grid, "encoder / controller") if grid in done else "Not run.\n"
+            yield grid_table(grid, "encoder / controller")
+        if missing := [grid.title for grid in grids if grid not in done]:
+            yield f"Not run: {', '.join(missing)}.\n"
     yield from time_saved(game)
     yield "### Training\n"
     yield "Dots are validation scores, and bands span the replicates. Thin lines are training returns.\n"

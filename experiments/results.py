@@ -11,15 +11,16 @@ from experiments.study import Study, Variation, read_study
 
 PAPER = Path(__file__).resolve().parent.parent / "results/paper_scores.csv"
 PAIR = ["encoder", "controller", "play_visual", "head", "method", "actions"]
+OVER_EPISODES = {"default": "last", "num_anchors": "last", "score": "mean"}
 
 
 def read_scores(path: Path) -> pd.DataFrame:
     """A row for each stitched or whole agent, with the mean of its episodes. Agents are named VARIATION_HEAD_SEED."""
     if not path.exists():
-        return pd.DataFrame(columns=[*PAIR, "default", "score", "row", "column", "replicate", "untrained"])
+        return pd.DataFrame(columns=[*PAIR, *OVER_EPISODES, "row", "column", "replicate", "untrained"])
     rows = pd.read_csv(path, encoding="utf-8-sig", dtype={"play_visual": str}).dropna(subset="score")
     rows = rows.drop_duplicates([*PAIR, "episode_seed"], keep="last")  # an agent that was lost, and trained again
-    pairs = rows.groupby(PAIR, as_index=False).agg(default=("default", "last"), score=("score", "mean"))
+    pairs = rows.groupby(PAIR, as_index=False).agg(OVER_EPISODES)
     parts = {side: [Path(name).name.rsplit("_", 2) for name in pairs[side]] for side in ("encoder", "controller")}
     return pairs.assign(
         row=[names[0] for names in parts["encoder"]],
