@@ -88,7 +88,7 @@ class Game:
     sticky_actions: float | None = None
     """Atari: the chance, in each frame, that the last action is repeated instead"""
     background: str | None = None
-    """Atari: the game's own background, in six hex digits"""
+    """Atari: the colour that a visual replaces, in six hex digits"""
 
 
 @dataclass
@@ -473,9 +473,10 @@ def anchor_header(path: Path) -> dict[str, Any]:
         return meta | {"setup": asdict(envs.Setup(**meta["setup"])), "visuals": list(meta["visuals"])}
 
 
-def check_anchors(path: Path, meta: dict[str, Any], setup: envs.Setup, visuals: list[str]) -> None:
+def check_anchors(path: Path, meta: dict[str, Any], setup: envs.Setup, visuals: list[str], driver: str = "") -> None:
     theirs, collect = envs.Setup(**meta["setup"]), "Run: python collect_anchors.py"
-    fix = f"{collect} --env-id {setup.env_id} {setup.flags} --visuals {shlex.join(visuals)} --out anchors/new.npz"
+    game = f"--drivers {shlex.quote(driver)}" if driver else f"--env-id {setup.env_id} {setup.flags}"
+    fix = f"{collect} {game} --visuals {shlex.join(visuals)} --out anchors/new.npz"
     if "alone" in meta:
         raise Refusal(f"{path} holds no pairs, so it serves only --methods unpaired. {fix}")
     if (theirs.env_id, theirs.preprocessing) != (setup.env_id, setup.preprocessing):

@@ -1,8 +1,10 @@
-"""Train one Atari agent from pixels with PPO. Run the same command again to resume it.
+"""Train one Atari agent from pixels with PPO.
 
-python ppo_atari.py --env-id PongNoFrameskip-v4 --visual green --run-dir runs/pong_green
-python ppo_atari.py --head relative --anchors anchors/pong.npz
-python ppo_atari.py --preset paper --compile --track
+    python ppo_atari.py --env-id PongNoFrameskip-v4 --visual green --run-dir runs/pong_green
+    python ppo_atari.py --head relative --anchors anchors/pong.npz
+    python ppo_atari.py --preset paper --compile --track
+
+Run the same command again to resume it.
 """
 
 import contextlib
@@ -58,7 +60,7 @@ class Experiment:
     visual: str = "plain"
     """plain, green, red, blue, six hex digits, noise, or the path of images or video"""
     background: str | None = None
-    """the game's own background, in six hex digits; known already for Pong, Boxing and Breakout"""
+    """the colour that --visual replaces, in six hex digits; known already for Pong, Boxing and Breakout"""
     sticky_actions: float = 0.0
     """the chance, in each frame, that the last action is repeated instead"""
     noop_max: int = 30
@@ -628,9 +630,10 @@ def anchor_header(path: Path) -> dict[str, Any]:
         return meta | {"setup": asdict(envs.Setup(**meta["setup"])), "visuals": list(meta["visuals"])}
 
 
-def check_anchors(path: Path, meta: dict[str, Any], setup: envs.Setup, visuals: list[str]) -> None:
+def check_anchors(path: Path, meta: dict[str, Any], setup: envs.Setup, visuals: list[str], driver: str = "") -> None:
     theirs, collect = envs.Setup(**meta["setup"]), "Run: python collect_anchors.py"
-    fix = f"{collect} --env-id {setup.env_id} {setup.flags} --visuals {shlex.join(visuals)} --out anchors/new.npz"
+    game = f"--drivers {shlex.quote(driver)}" if driver else f"--env-id {setup.env_id} {setup.flags}"
+    fix = f"{collect} {game} --visuals {shlex.join(visuals)} --out anchors/new.npz"
     if "alone" in meta:
         raise Refusal(f"{path} holds no pairs, so it serves only --methods unpaired. {fix}")
     if (theirs.env_id, theirs.preprocessing) != (setup.env_id, setup.preprocessing):

@@ -1,8 +1,10 @@
-"""Train one CarRacing agent from pixels with PPO. Run the same command again to resume it.
+"""Train one CarRacing agent from pixels with PPO.
 
-python ppo_carracing.py --visual red --task slow --seed 2 --run-dir runs/red_slow
-python ppo_carracing.py --head relative --anchors anchors/carracing.npz
-python ppo_carracing.py --preset paper --compile --track
+    python ppo_carracing.py --visual red --task slow --seed 2 --run-dir runs/red_slow
+    python ppo_carracing.py --head relative --anchors anchors/carracing.npz
+    python ppo_carracing.py --preset paper --compile --track
+
+Run the same command again to resume it.
 """
 
 import contextlib
@@ -609,9 +611,10 @@ def anchor_header(path: Path) -> dict[str, Any]:
         return meta | {"setup": asdict(envs.Setup(**meta["setup"])), "visuals": list(meta["visuals"])}
 
 
-def check_anchors(path: Path, meta: dict[str, Any], setup: envs.Setup, visuals: list[str]) -> None:
+def check_anchors(path: Path, meta: dict[str, Any], setup: envs.Setup, visuals: list[str], driver: str = "") -> None:
     theirs, collect = envs.Setup(**meta["setup"]), "Run: python collect_anchors.py"
-    fix = f"{collect} --env-id {setup.env_id} {setup.flags} --visuals {shlex.join(visuals)} --out anchors/new.npz"
+    game = f"--drivers {shlex.quote(driver)}" if driver else f"--env-id {setup.env_id} {setup.flags}"
+    fix = f"{collect} {game} --visuals {shlex.join(visuals)} --out anchors/new.npz"
     if "alone" in meta:
         raise Refusal(f"{path} holds no pairs, so it serves only --methods unpaired. {fix}")
     if (theirs.env_id, theirs.preprocessing) != (setup.env_id, setup.preprocessing):

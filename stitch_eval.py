@@ -89,6 +89,8 @@ class Playing:
     """Atari: by default as the controller was trained"""
     max_steps: int | None = None
     """cut episodes after this many actions, and mark them as capped"""
+    background: str | None = field(default=None, kw_only=True)
+    """Atari: the colour that a visual replaces, in six hex digits; by default as the agents were trained"""
 
 
 @dataclass
@@ -557,9 +559,10 @@ def stitch(encoder: Trained, controller: Trained, sources: Sources, count: int, 
     return {method: joined[source] for method, source in asked.items()}
 
 
-def untrained(visual: str, controller: Trained, seed: int) -> Trained:
+def untrained(visual: str, controller: Trained, seed: int, background: str | None = None) -> Trained:
     """The controller's encoder architecture with fresh weights: the control for every claim about stitching."""
-    setup, encoder = replace(controller.setup, visual=visual), copy.deepcopy(controller.agent.encoder).cpu()
+    setup = replace(controller.setup, visual=visual, background=background or controller.setup.background)
+    encoder = copy.deepcopy(controller.agent.encoder).cpu()
     torch.manual_seed(seed)
     for layer in encoder.modules():
         if isinstance(layer, nn.Conv2d | nn.Linear):
@@ -585,7 +588,8 @@ def check_pair(encoder: Trained, controller: Trained, sources: Sources, args: Ar
     network = controller.file["encoder"]["settings"].get("network", "small")
     retrain = f"python {trainer} --visual {shlex.quote(visual)} --network {network} {theirs.flags}"
     if ours.env_id != theirs.env_id:
-        raise Refusal(f"{pair} play different games, {ours.env_id} and {theirs.env_id}. Train an encoder: {retrain}")
+        raise Refusal(f"{pair} play different games, {ours.env_id} and {theirs.env_id}. "
+                      f"Name agents of one game. Train an encoder, if you have none: {retrain}")  # fmt: skip
     if ours.preprocessing != theirs.preprocessing:
         raise Refusal(
             f"{pair} preprocess differently ({ours.flags} against {theirs.flags}). Train an encoder: {retrain}"
@@ -609,7 +613,7 @@ def check_pair(encoder: Trained, controller: Trained, sources: Sources, args: Ar
         collect = f"collect_anchors.py --drivers {shlex.join([encoder.name, controller.name])} --pairing none"
         raise Refusal(f"{recordings.path} lacks the play of {pair}. Run: python {collect} --out anchors/unpaired.npz")
     if sources.anchors:
-        check_anchors(sources.anchors.path, sources.anchors.meta, theirs, [ours.visual, theirs.visual])
+        check_anchors(sources.anchors.path, sources.anchors.meta, theirs, [ours.visual, theirs.visual], controller.name)
     elif methods & set(MAPS) - {"unpaired"}:
         collect = f"collect_anchors.py --drivers {shlex.quote(controller.name)} --visuals {visuals}"
         name = "_".join(Path(visual).stem for visual in (ours.visual, theirs.visual))
@@ -710,7 +714,7 @@ def score(stitched: Stitched, setup: envs.Setup, sources: Sources, scores: Score
         "cka": None,
     }
     nameless = cell | {"encoder": encoder.digest, "controller": controller.digest}
-    source: list[Any] = [nameless, asdict(setup), args.max_steps]
+    source: list[Any] = [nameless, asdict(setup), args.max_steps, *setup.checksums]
     if stitched.method in MAPS:
         source += [args.svd_scaling, args.kernel_features, args.seed]
     if stitched.method == "unpaired":
@@ -840,9 +844,10 @@ def anchor_header(path: Path) -> dict[str, Any]:
         return meta | {"setup": asdict(envs.Setup(**meta["setup"])), "visuals": list(meta["visuals"])}
 
 
-def check_anchors(path: Path, meta: dict[str, Any], setup: envs.Setup, visuals: list[str]) -> None:
+def check_anchors(path: Path, meta: dict[str, Any], setup: envs.Setup, visuals: list[str], driver: str = "") -> None:
     theirs, collect = envs.Setup(**meta["setup"]), "Run: python collect_anchors.py"
-    fix = f"{collect} --env-id {setup.env_id} {setup.flags} --visuals {shlex.join(visuals)} --out anchors/new.npz"
+    game = f"--drivers {shlex.quote(driver)}" if driver else f"--env-id {setup.env_id} {setup.flags}"
+    fix = f"{collect} {game} --visuals {shlex.join(visuals)} --out anchors/new.npz"
     if "alone" in meta:
         raise Refusal(f"{path} holds no pairs, so it serves only --methods unpaired. {fix}")
     if (theirs.env_id, theirs.preprocessing) != (setup.env_id, setup.preprocessing):
@@ -1066,7 +1071,10 @@ def load_pairs(args: Args) -> list[tuple[Trained, Trained]]:
     names = [name for name in args.encoders if not name.lower().startswith("untrained:")] + args.controllers
     agents = {name: load_agent(name, scripts, device) for name in dict.fromkeys(names)}
     pairs = [
-        (agents.get(name) or untrained(name.partition(":")[2], agents[other], args.seed), agents[other])
+        (
+            agents.get(name) or untrained(name.partition(":")[2], agents[other], args.seed, args.background),
+            agents[other],
+        )
         for name, other in itertools.product(args.encoders, args.controllers)
     ]
     return list({(encoder.name, controller.name): (encoder, controller) for encoder, controller in pairs}.values())
@@ -1080,7 +1088,7 @@ def play_setup(encoder: Trained, controller: Trained, visual: str | None, args: 
         visual=visual or encoder.setup.visual,
         renderer=args.renderer,
         sticky_actions=setup.sticky_actions if sticky is None else sticky,
-        background=encoder.setup.background or setup.background,
+        background=args.background or encoder.setup.background or setup.background,
     )
 
 
@@ -1102,7 +1110,7 @@ def experiment(argv: list[str]) -> None:
     total = len(pairs) * len(counts) * len(visuals) * len(args.methods) * args.episodes
     with (
         tracking(args, "stitch") if args.track else contextlib.nullcontext() as run,
-        tqdm(total=total, unit="episode", delay=1) as bar,
+        tqdm(total=total, unit="episode", delay=1, disable=not total) as bar,
     ):
         for (encoder, controller), count in itertools.product(pairs, counts):
             joined = stitch(encoder, controller, sources, count, args)

@@ -1,6 +1,7 @@
 """Atari games with the usual preprocessing, in colour."""
 
 import re
+from difflib import get_close_matches
 from typing import Any
 
 import ale_py
@@ -18,13 +19,22 @@ MAX_FRAMES = 108_000  # half an hour of play
 PLAYFIELDS = dict.fromkeys(("pong", "boxing", "breakout"), np.s_[34:194])
 
 
+def short_name(env_id: str) -> str:
+    return re.sub(r"^ale/|(noframeskip)?-v[045]$|[_ ]", "", env_id.strip().lower())
+
+
 def game_id(env_id: str) -> str:
     """The one spelling of a game: `pong` and `ALE/Pong-v5` are `PongNoFrameskip-v4`, so nothing skips twice."""
-    name = re.sub(r"^ale/|(noframeskip)?-v[045]$|[_ ]", "", env_id.strip().lower())
-    for known in gym.registry:
-        if known.lower() == f"{name}noframeskip-v4":
-            return known
-    raise Refusal(f"unknown game {env_id!r}: use an Atari id such as PongNoFrameskip-v4")
+    games = {
+        short_name(known): known
+        for ending in ("-v5", "NoFrameskip-v4")  # some games have only the first
+        for known, spec in gym.registry.items()
+        if known.endswith(ending) and "ale_py" in str(spec.entry_point)
+    }
+    if (name := short_name(env_id)) not in games:
+        nearest = games[[*get_close_matches(name, games), "pong"][0]]
+        raise Refusal(f"unknown game {env_id!r}: use an Atari id such as {nearest}")
+    return games[name]
 
 
 class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any]):
@@ -116,6 +126,7 @@ def make_atari(
     """An Atari game under a visual. An episode is a whole game with raw rewards, truncated at `max_frames`."""
     game = gym.make(
         game_id(env_id),
+        frameskip=1,
         repeat_action_probability=sticky_actions,
         max_num_frames_per_episode=max_frames,
         render_mode="rgb_array",

@@ -1,9 +1,12 @@
 """NaturalEnv for Atari: a game's background replaced by a colour, noise, images or video."""
 
-from functools import lru_cache
+import zlib
+from collections import Counter
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+import ale_py
 import cv2
 import gymnasium as gym
 import numpy as np
@@ -31,7 +34,7 @@ def visual_name(visual: str) -> str:
     if visual.strip() and Path(visual).expanduser().exists():
         return str(Path(visual).expanduser().resolve())
     known = ", ".join(["plain", *COLOURS, "noise"])
-    raise Refusal(f"unknown Atari visual {visual!r}: use {known}, six hex digits or the path of images or video")
+    raise Refusal(f"unknown Atari visual {visual!r}, and no such file: use {known}, six hex digits or a path")
 
 
 def read_clip(path: Path, room: int) -> np.ndarray:
@@ -70,6 +73,25 @@ def load_clips(visual: str) -> list[np.ndarray]:
     return clips
 
 
+def checksums(visual: str) -> list[int]:
+    """What tells a path's pictures from those that it held before. A named visual needs none."""
+    return [zlib.crc32(clip.data) for clip in load_clips(visual)] if Path(visual).is_absolute() else []
+
+
+@cache
+def colours_shown(game: str) -> list[str]:
+    """The colours of a game's first thousand frames of random play, in hex, commonest first and without specks."""
+    ale, rng, counts = ale_py.ALEInterface(), np.random.default_rng(0), Counter[str]()
+    ale.loadROM(ale_py.roms.get_rom_path(game))
+    buttons = ale.getMinimalActionSet()
+    for _ in range(20):
+        for action in rng.integers(len(buttons), size=50):
+            ale.act(buttons[action])
+        colours, areas = np.unique(ale.getScreenRGB() @ [1 << 16, 1 << 8, 1], return_counts=True)
+        counts.update({f"{colour:06x}": area for colour, area in zip(colours, areas, strict=True)})
+    return [colour for colour, area in counts.most_common() if area > counts.total() / 1000]
+
+
 class NaturalBackground(gym.ObservationWrapper[np.ndarray, Any, np.ndarray]):
     """Replaces the background of a raw ALE env. `background` is the game's own colour, for games not listed here."""
 
@@ -84,10 +106,9 @@ class NaturalBackground(gym.ObservationWrapper[np.ndarray, Any, np.ndarray]):
             self.keys = [key, *self.keys[1:]]
         if self.visual == "plain":
             self.keys = []
-        elif not self.keys:
-            raise Refusal(
-                f"the background colour of {game._game} is unknown: give it in hex, as in --background 000000"
-            )
+        elif not self.keys or (background and plain_name(background) not in colours_shown(game._game)):
+            cause = f"shows no {background} to replace" if background else "has no known background colour"
+            raise Refusal(f"{game._game} {cause}: its commonest is --background {colours_shown(game._game)[0]}")
         self.indices: dict[Colour, int] = {}
         self.clips = [] if self.visual in ("plain", "noise") else load_clips(self.visual)
         self.is_one_colour = self.visual in ("plain", *COLOURS) or bool(hex_colour(self.visual))

@@ -70,6 +70,11 @@ class Setup:
         settings = list(self.preprocessing.items())[: None if self.is_atari else 3]
         return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings)
 
+    @property
+    def checksums(self) -> list[int]:
+        """Of the images and videos that the visual names, if any."""
+        return backgrounds.checksums(self.visual)
+
     def buttons(self, actions: list[int]) -> list[int]:
         """Actions as the game itself numbers them, whatever the task."""
         return actions if self.is_atari else [carracing.TASKS[self.task].actions[action] for action in actions]

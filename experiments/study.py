@@ -28,7 +28,7 @@ class Variation:
 
     @property
     def game(self) -> str:
-        return self.env_id.partition("-")[0].removesuffix("NoFrameskip").lower()
+        return self.env_id.partition("-")[0].removesuffix("NoFrameskip").removeprefix("ALE/").lower()
 
 
 @dataclass

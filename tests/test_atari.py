@@ -70,10 +70,27 @@ def test_an_unreadable_file_is_named(tmp_path, name):
 def test_another_game_needs_its_background_colour_for_any_visual_but_plain():
     plain = envs.make_atari("SpaceInvadersNoFrameskip-v4").reset(seed=0)[0]
     assert np.median(plain, axis=(0, 1, 2)).tolist() == [0, 0, 0]
-    with pytest.raises(envs.Refusal, match="--background"):
-        envs.make_atari("SpaceInvadersNoFrameskip-v4", "red")
+    for wrong in (None, "ffffff"):
+        with pytest.raises(envs.Refusal, match="--background 000000"):
+            envs.make_atari("SpaceInvadersNoFrameskip-v4", "red", background=wrong)
     red = envs.make_atari("space_invaders", "red", background="000000").reset(seed=0)[0]
     assert np.median(red, axis=(0, 1, 2)).tolist() == [255, 0, 0]
+
+
+def test_a_colour_that_pong_does_not_show_is_refused_with_the_one_that_it_does():
+    with pytest.raises(envs.Refusal, match="--background 904811"):  # 144, 72, 17
+        envs.make_atari("Pong", "green", background="000000")
+
+
+def test_a_game_with_only_a_v5_id_is_neither_skipped_twice_nor_sticky():
+    env = envs.Setup("frogger", "plain", frame_skip=4).make()
+    env.reset(seed=0)
+    before = env.ale.getEpisodeFrameNumber()
+    env.step(0)
+    assert env.ale.getEpisodeFrameNumber() - before == 4
+    assert env.ale.getFloat("repeat_action_probability") == 0
+    with pytest.raises(envs.Refusal, match="such as ALE/Frogger-v5"):
+        envs.make_atari("Froger")
 
 
 @pytest.mark.parametrize("max_pool", [False, True])

@@ -6,6 +6,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -208,6 +209,25 @@ def test_atari_episodes_that_are_all_one_are_reported(capsys):
     assert "only 1 of 3 episodes differ" in capsys.readouterr().out
     call(stitch, *flags)
     assert "differ" not in capsys.readouterr().out
+
+
+def test_scores_under_a_picture_are_played_again_once_it_changes():
+    run = PRETRAINED / "pong_plain"
+    for level, total in ((10, 1), (10, 1), (200, 2)):
+        cv2.imwrite("wall.png", np.full((8, 8, 3), level, np.uint8))
+        envs.backgrounds.load_clips.cache_clear()  # as in a new process
+        call(stitch, "--encoders", run, "--controllers", run, "--play-visuals", "wall.png", *BRIEF, "--episodes", 1)
+        assert len(rows("scores.csv")) == total
+
+
+def test_another_games_plain_agent_takes_the_background_that_the_refusal_names():
+    call(ppo_atari, *TINY, "--env-id", "SpaceInvaders", "--run-dir", "plain")
+    flags = ("--encoders", "untrained:red", "--controllers", "plain", "--anchors", "a.npz", *BRIEF)
+    background = refusal(stitch, *flags).split()[-2:]
+    sizes = ("--num-anchors", 50, "--steps", 50)
+    call(collect_anchors, "--drivers", "plain", "--visuals", "plain", "red", *sizes, *background, "--out", "a.npz")
+    call(stitch, *flags, *background)
+    assert [row["play_visual"] for row in rows("scores.csv")] == ["red", "red"]
 
 
 def suggested(message):
