@@ -82,7 +82,7 @@ def checksums(visual: str) -> list[int]:
 def colours_shown(game: str) -> list[str]:
     """The colours of a game's first thousand frames of random play, in hex, commonest first and without specks."""
     ale, rng, counts = ale_py.ALEInterface(), np.random.default_rng(0), Counter[str]()
-    ale.loadROM(ale_py.roms.get_rom_path(game))
+    ale.loadROM(str(ale_py.roms.get_rom_path(game)))
     buttons = ale.getMinimalActionSet()
     for _ in range(20):
         for action in rng.integers(len(buttons), size=50):
