@@ -49,7 +49,9 @@ def test_shared_definitions_are_identical(first, second):
     shared = ours.keys() & theirs.keys() - (PARTICULAR_TO_A_GAME if trainers else PARTICULAR_TO_A_SCRIPT)
     assert {"Encoder", "RelativeHead", "Agent", "load_torch", "tidy"} <= shared
     assert {name: ours[name] for name in shared} == {name: theirs[name] for name in shared}
-    assert not trainers or list(ours) == list(theirs), "the trainers define the same things in the same order"
+    if trainers:
+        del theirs["FAST_BY_GAME"]  # only Atari has several games
+        assert list(ours) == list(theirs), "the trainers define the same things in the same order"
 
 
 def imports(tree):
