@@ -50,8 +50,8 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 
 def cell(grid: Grid, key: tuple[str, str]) -> str:
     scores = grid.cells[key]["score"]
-    ours = f"{scores.mean():.0f}" + f" ± {scores.std():.0f}" * (len(scores) > 1) if len(scores) else "not run"
-    return ours + (" ({:.0f} ± {:.0f})".format(*grid.paper[key]) if key in grid.paper else "")
+    ours = f"{scores.mean():z.0f}" + f" ± {scores.std():z.0f}" * (len(scores) > 1) if len(scores) else "not run"
+    return ours + (" ({:z.0f} ± {:z.0f})".format(*grid.paper[key]) if key in grid.paper else "")
 
 
 def grid_table(grid: Grid, corner: str = "") -> str:
@@ -63,10 +63,10 @@ def summary(grid: Grid) -> list[str]:
     done = {key: pairs for key, pairs in grid.cells.items() if len(pairs)}
     means = [pairs["score"].mean() for pairs in done.values()]
     theirs = [grid.paper[key][0] for key in done if key in grid.paper]
-    mean, worst = (f"{pick(means):.0f}" + (f" ({pick(theirs):.0f})" if theirs else "") for pick in (np.mean, np.min))
+    mean, worst = (f"{pick(means):z.0f}" + (f" ({pick(theirs):z.0f})" if theirs else "") for pick in (np.mean, np.min))
     iqm, interval = interquartile_mean(pd.concat(done.values()))
-    spread = " [{:.0f}, {:.0f}]".format(*interval) if interval else ""
-    return [grid.title, f"{len(done)} of {len(grid.cells)}", mean, worst, f"{iqm:.0f}{spread}"]
+    spread = " [{:z.0f}, {:z.0f}]".format(*interval) if interval else ""
+    return [grid.title, f"{len(done)} of {len(grid.cells)}", mean, worst, f"{iqm:z.0f}{spread}"]
 
 
 def picture(figure: Figure, name: str, out: Path) -> str:
@@ -90,7 +90,7 @@ def heat_maps(grids: list[Grid]) -> Figure:
     for ax, grid in zip(axes, grids, strict=True):
         image = ax.imshow(means := grid.means(), vmin=np.nanmin(everything), vmax=np.nanmax(everything), aspect="auto")
         for (row, column), mean in np.ndenumerate(means):
-            text, colour = "-" if np.isnan(mean) else f"{mean:.0f}", "white" if image.norm(mean) < 0.6 else "black"
+            text, colour = "-" if np.isnan(mean) else f"{mean:z.0f}", "white" if image.norm(mean) < 0.6 else "black"
             ax.text(column, row, text, ha="center", va="center", color=colour)
         ax.set_xticks(range(len(grid.columns)), grid.columns, rotation=30, ha="right")
         ax.set(title=grid.title, yticks=range(len(grid.rows)), yticklabels=grid.rows)
