@@ -57,7 +57,7 @@ class Game:
 
     def __init__(self, folder: Path, study: Study, variations: list[Variation]) -> None:
         self.folder, self.study, self.variations = folder, study, variations
-        self.name = variations[0].env_id.partition("-")[0].removesuffix("NoFrameskip").removeprefix("ALE/")
+        self.name = variations[0].game_title
         names = [one.name for one in variations]
         self.scores, self.own = (read_scores(folder / name) for name in ("scores.csv", "scores_own_anchors.csv"))
         self.scores, self.own = (pairs[pairs["column"].isin(names)] for pairs in (self.scores, self.own))

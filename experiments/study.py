@@ -27,8 +27,12 @@ class Variation:
     play_visuals: list[str] = field(default_factory=list)  # for its end-to-end score
 
     @property
+    def game_title(self) -> str:
+        return self.env_id.partition("-")[0].removesuffix("NoFrameskip").removeprefix("ALE/")
+
+    @property
     def game(self) -> str:
-        return self.env_id.partition("-")[0].removesuffix("NoFrameskip").removeprefix("ALE/").lower()
+        return self.game_title.lower()
 
 
 @dataclass
