@@ -166,8 +166,9 @@ class RelativeHead(nn.Module):
 
     anchors: Tensor
 
-    def __init__(self, num_anchors: int, width: int) -> None:
+    def __init__(self, num_anchors: int, width: int, decorrelate: bool = False) -> None:
         super().__init__()
+        self.decorrelate = decorrelate
         self.register_buffer("anchors", torch.zeros(num_anchors, width))
 
     def forward(self, latents: Tensor, anchors: Tensor | None = None) -> Tensor:
@@ -175,7 +176,13 @@ class RelativeHead(nn.Module):
         mean = anchors.mean(0)
         variance = (anchors - mean).square().mean(0)
         scale = (variance + 1e-6 * variance.mean() + 1e-12).rsqrt()  # a dead unit must not swamp the rest
-        return F.normalize((latents - mean) * scale, dim=-1) @ F.normalize((anchors - mean) * scale, dim=-1).T
+        latents, anchors = F.normalize((latents - mean) * scale, dim=-1), F.normalize((anchors - mean) * scale, dim=-1)
+        similarities = latents @ anchors.T
+        if not self.decorrelate:
+            return similarities
+        # Anchors that look alike share one vote, so that what many have in common does not drown a small ball.
+        overlap = anchors @ anchors.T + torch.eye(len(anchors), device=anchors.device)
+        return torch.linalg.solve_ex(overlap, similarities.flatten(0, -2), left=False)[0].view_as(similarities)
 
 
 class Controller(nn.Module):
@@ -535,6 +542,7 @@ def rebuild(file: dict[str, Any], encoder_script: ModuleType | None, controller_
             head = RelativeHead(1, 1) if file["anchors"] else nn.Identity()
             controller = Controller(*(build(file["controller"][name]) for name in ("layers", "actor", "critic")))
         if file["anchors"]:
+            head.decorrelate = file["anchors"].get("decorrelate", False)
             head.anchors = file["weights"]["head.anchors"]  # after `relative`, these are as wide as another encoder
         agent = Agent(encoder, build(file["bridge"]), head, controller)
     agent.load_state_dict(file["weights"], assign=True)

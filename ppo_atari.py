@@ -89,8 +89,10 @@ class Network:
     """give the controller the latent itself, or its cosine similarity to each anchor's latent"""
     anchors: str | None = None
     """a file from collect_anchors.py, for a relative head"""
-    num_anchors: int = 576
+    num_anchors: int = 288
     """a relative head takes this many from the start of the file"""
+    decorrelate: bool = True
+    """a relative head discounts anchors that resemble each other; the paper's does not"""
     anchor_update: Literal["gradient", "average"] = "gradient"
     """encode the anchors with each minibatch and learn through them, or keep the paper's moving average"""
     anchor_momentum: float = 0.999
@@ -172,7 +174,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "fast": {},
     "paper": dict(
         size=84, frame_skip=4, frame_stack=4, crop=False,
-        network="nature", num_anchors=3136, anchor_update="average",
+        network="nature", num_anchors=3136, anchor_update="average", decorrelate=False,
         total_timesteps=10_000_000, optimizer="adam", learning_rate=2.5e-4, num_steps=128, num_minibatches=4,
         update_epochs=4, gamma=0.99, gae_lambda=0.95, clip_coef=0.1, clip_vloss=True, ent_coef=0.01,
         eval_every=1_000_000,
@@ -198,7 +200,16 @@ FAST_BY_GAME: dict[str, dict[str, Any]] = {
 
 
 def preset_defaults(args: Args) -> dict[str, Any]:
-    return FAST_BY_GAME.get(make_setup(args).env_id, {}) if args.preset == "fast" else PRESETS[args.preset]
+    if args.preset != "fast":
+        return PRESETS[args.preset]
+    defaults = FAST_BY_GAME.get(make_setup(args).env_id, {})
+    if args.head == "absolute":  # it uses neither, but stored runs are known by these values
+        return defaults | dict(num_anchors=576, decorrelate=False)
+    with contextlib.suppress(OSError, ValueError, KeyError):  # a run that began with the paper's head keeps it
+        began = json.loads(Path(args.run_dir, "config.json").expanduser().read_bytes()) if args.run_dir else {}
+        if began and not began.get("decorrelate"):
+            return defaults | dict(num_anchors=began["num_anchors"], decorrelate=False)
+    return defaults
 
 
 # ---- The environment ----
@@ -257,8 +268,9 @@ class RelativeHead(nn.Module):
 
     anchors: Tensor
 
-    def __init__(self, num_anchors: int, width: int) -> None:
+    def __init__(self, num_anchors: int, width: int, decorrelate: bool = False) -> None:
         super().__init__()
+        self.decorrelate = decorrelate
         self.register_buffer("anchors", torch.zeros(num_anchors, width))
 
     def forward(self, latents: Tensor, anchors: Tensor | None = None) -> Tensor:
@@ -266,7 +278,13 @@ class RelativeHead(nn.Module):
         mean = anchors.mean(0)
         variance = (anchors - mean).square().mean(0)
         scale = (variance + 1e-6 * variance.mean() + 1e-12).rsqrt()  # a dead unit must not swamp the rest
-        return F.normalize((latents - mean) * scale, dim=-1) @ F.normalize((anchors - mean) * scale, dim=-1).T
+        latents, anchors = F.normalize((latents - mean) * scale, dim=-1), F.normalize((anchors - mean) * scale, dim=-1)
+        similarities = latents @ anchors.T
+        if not self.decorrelate:
+            return similarities
+        # Anchors that look alike share one vote, so that what many have in common does not drown a small ball.
+        overlap = anchors @ anchors.T + torch.eye(len(anchors), device=anchors.device)
+        return torch.linalg.solve_ex(overlap, similarities.flatten(0, -2), left=False)[0].view_as(similarities)
 
 
 class Controller(nn.Module):
@@ -335,7 +353,7 @@ def make_agent(args: Args, num_actions: int) -> Agent:
         _, frames, width = encoder(torch.zeros(1, args.frame_stack, args.size, args.size, 3, dtype=torch.uint8)).shape
     except RuntimeError as error:
         raise Refusal(f"the encoder fails on frames of {args.size} px ({error}): change --size or its layers") from None
-    head = RelativeHead(args.num_anchors, width) if args.head == "relative" else nn.Identity()
+    head = RelativeHead(args.num_anchors, width, args.decorrelate) if args.head == "relative" else nn.Identity()
     inputs = frames * (args.num_anchors if args.head == "relative" else width)
     hidden = 512 if args.network == "nature" else 256
     layers = nn.Sequential(nn.LayerNorm(inputs), nn.ReLU(), nn.Linear(inputs, hidden), nn.ReLU())
@@ -674,12 +692,13 @@ def agent_file(agent: Agent, args: Args, identity: dict[str, Any]) -> dict[str, 
     origin = {"script": identity["script"], "seed": args.seed, "settings": asdict(args)}
     inputs = {name: getattr(encoder, name) for name in ("per_frame", "scale", "motion")}
     probe = np.random.default_rng(0).integers(256, size=(2, *setup.shape), dtype=np.uint8)
+    anchors = {"id": identity["anchors"], "count": args.num_anchors, "decorrelate": args.decorrelate}
     return {
         "settings": asdict(args),
         "setup": asdict(setup),
         "encoder": origin | inputs | {"layers": describe(encoder.layers)},
         "bridge": describe(agent.bridge),
-        "anchors": {"id": identity["anchors"], "count": args.num_anchors} if args.head == "relative" else None,
+        "anchors": anchors if args.head == "relative" else None,
         "controller": origin | {name: describe(part) for name, part in controller.named_children()},
         "weights": dict(agent.state_dict()),
         "probe": {"observations": torch.from_numpy(probe), "logits": torch.from_numpy(agent.policy(probe))},
@@ -729,7 +748,7 @@ class Run:
             return
         saved = load_torch(self.path / f"{kind}.pt", kind)
         theirs = saved.get("identity", {})
-        if changed := [name for name, value in self.identity.items() if theirs.get(name) != value]:
+        if changed := [name for name in self.identity | theirs if theirs.get(name) != self.identity.get(name)]:
             fix = "give the settings in its config.json to resume it, or use another --run-dir"
             raise Refusal(f"{self.path} holds a run that differs in {', '.join(changed)}: {fix}")
         self.id = saved["run_id"]
@@ -934,6 +953,8 @@ def experiment(argv: list[str]) -> None:
 
     identity = {name: value for name, value in asdict(args).items() if not hasattr(Running, name)}
     identity |= {"anchors": anchor_id, "script": Path(__file__).stem, "layers": repr(agent)}
+    if not args.decorrelate:  # stored runs have this key only where it is on
+        del identity["decorrelate"]
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
     name = f"{identity['script']}_{Path(setup.visual).stem}_{args.head}_s{args.seed}_{digest}"
     args.run_dir = str(Path(args.run_dir or f"runs/{name}").expanduser())

@@ -89,6 +89,8 @@ class Network:
     """a file from collect_anchors.py, for a relative head"""
     num_anchors: int = 288
     """a relative head takes this many from the start of the file"""
+    decorrelate: bool = False
+    """a relative head discounts anchors that resemble each other; the paper's does not"""
     anchor_update: Literal["gradient", "average"] = "gradient"
     """encode the anchors with each minibatch and learn through them, or keep the paper's moving average"""
     anchor_momentum: float = 0.999
@@ -248,8 +250,9 @@ class RelativeHead(nn.Module):
 
     anchors: Tensor
 
-    def __init__(self, num_anchors: int, width: int) -> None:
+    def __init__(self, num_anchors: int, width: int, decorrelate: bool = False) -> None:
         super().__init__()
+        self.decorrelate = decorrelate
         self.register_buffer("anchors", torch.zeros(num_anchors, width))
 
     def forward(self, latents: Tensor, anchors: Tensor | None = None) -> Tensor:
@@ -257,7 +260,13 @@ class RelativeHead(nn.Module):
         mean = anchors.mean(0)
         variance = (anchors - mean).square().mean(0)
         scale = (variance + 1e-6 * variance.mean() + 1e-12).rsqrt()  # a dead unit must not swamp the rest
-        return F.normalize((latents - mean) * scale, dim=-1) @ F.normalize((anchors - mean) * scale, dim=-1).T
+        latents, anchors = F.normalize((latents - mean) * scale, dim=-1), F.normalize((anchors - mean) * scale, dim=-1)
+        similarities = latents @ anchors.T
+        if not self.decorrelate:
+            return similarities
+        # Anchors that look alike share one vote, so that what many have in common does not drown a small ball.
+        overlap = anchors @ anchors.T + torch.eye(len(anchors), device=anchors.device)
+        return torch.linalg.solve_ex(overlap, similarities.flatten(0, -2), left=False)[0].view_as(similarities)
 
 
 class Controller(nn.Module):
@@ -316,7 +325,7 @@ def make_agent(args: Args, num_actions: int) -> Agent:
         _, frames, width = encoder(torch.zeros(1, args.frame_stack, args.size, args.size, 3, dtype=torch.uint8)).shape
     except RuntimeError as error:
         raise Refusal(f"the encoder fails on frames of {args.size} px ({error}): change --size or its layers") from None
-    head = RelativeHead(args.num_anchors, width) if args.head == "relative" else nn.Identity()
+    head = RelativeHead(args.num_anchors, width, args.decorrelate) if args.head == "relative" else nn.Identity()
     inputs = frames * (args.num_anchors if args.head == "relative" else width)
     hidden = 512 if args.network == "nature" else 256
     layers = nn.Sequential(nn.LayerNorm(inputs), nn.ReLU(), nn.Linear(inputs, hidden), nn.ReLU())
@@ -655,12 +664,13 @@ def agent_file(agent: Agent, args: Args, identity: dict[str, Any]) -> dict[str, 
     origin = {"script": identity["script"], "seed": args.seed, "settings": asdict(args)}
     inputs = {name: getattr(encoder, name) for name in ("per_frame", "scale", "motion")}
     probe = np.random.default_rng(0).integers(256, size=(2, *setup.shape), dtype=np.uint8)
+    anchors = {"id": identity["anchors"], "count": args.num_anchors, "decorrelate": args.decorrelate}
     return {
         "settings": asdict(args),
         "setup": asdict(setup),
         "encoder": origin | inputs | {"layers": describe(encoder.layers)},
         "bridge": describe(agent.bridge),
-        "anchors": {"id": identity["anchors"], "count": args.num_anchors} if args.head == "relative" else None,
+        "anchors": anchors if args.head == "relative" else None,
         "controller": origin | {name: describe(part) for name, part in controller.named_children()},
         "weights": dict(agent.state_dict()),
         "probe": {"observations": torch.from_numpy(probe), "logits": torch.from_numpy(agent.policy(probe))},
@@ -710,7 +720,7 @@ class Run:
             return
         saved = load_torch(self.path / f"{kind}.pt", kind)
         theirs = saved.get("identity", {})
-        if changed := [name for name, value in self.identity.items() if theirs.get(name) != value]:
+        if changed := [name for name in self.identity | theirs if theirs.get(name) != self.identity.get(name)]:
             fix = "give the settings in its config.json to resume it, or use another --run-dir"
             raise Refusal(f"{self.path} holds a run that differs in {', '.join(changed)}: {fix}")
         self.id = saved["run_id"]
@@ -915,6 +925,8 @@ def experiment(argv: list[str]) -> None:
 
     identity = {name: value for name, value in asdict(args).items() if not hasattr(Running, name)}
     identity |= {"anchors": anchor_id, "script": Path(__file__).stem, "layers": repr(agent)}
+    if not args.decorrelate:  # stored runs have this key only where it is on
+        del identity["decorrelate"]
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
     name = f"{identity['script']}_{Path(setup.visual).stem}_{args.head}_s{args.seed}_{digest}"
     args.run_dir = str(Path(args.run_dir or f"runs/{name}").expanduser())

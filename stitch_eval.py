@@ -161,8 +161,9 @@ class RelativeHead(nn.Module):
 
     anchors: Tensor
 
-    def __init__(self, num_anchors: int, width: int) -> None:
+    def __init__(self, num_anchors: int, width: int, decorrelate: bool = False) -> None:
         super().__init__()
+        self.decorrelate = decorrelate
         self.register_buffer("anchors", torch.zeros(num_anchors, width))
 
     def forward(self, latents: Tensor, anchors: Tensor | None = None) -> Tensor:
@@ -170,7 +171,13 @@ class RelativeHead(nn.Module):
         mean = anchors.mean(0)
         variance = (anchors - mean).square().mean(0)
         scale = (variance + 1e-6 * variance.mean() + 1e-12).rsqrt()  # a dead unit must not swamp the rest
-        return F.normalize((latents - mean) * scale, dim=-1) @ F.normalize((anchors - mean) * scale, dim=-1).T
+        latents, anchors = F.normalize((latents - mean) * scale, dim=-1), F.normalize((anchors - mean) * scale, dim=-1)
+        similarities = latents @ anchors.T
+        if not self.decorrelate:
+            return similarities
+        # Anchors that look alike share one vote, so that what many have in common does not drown a small ball.
+        overlap = anchors @ anchors.T + torch.eye(len(anchors), device=anchors.device)
+        return torch.linalg.solve_ex(overlap, similarities.flatten(0, -2), left=False)[0].view_as(similarities)
 
 
 class Controller(nn.Module):
@@ -534,7 +541,8 @@ def join(encoder: Trained, controller: Trained, method: str, sources: Sources, c
         used = count or source.count
         layers = MAPS[method](source.pairs(encoder, controller, used), args)
     elif method == "relative":
-        head, used = encoder.agent.head, encoder.file["anchors"]["count"]
+        head, used = copy.deepcopy(encoder.agent.head), encoder.file["anchors"]["count"]
+        head.decorrelate = controller.file["anchors"].get("decorrelate", False)  # as the controller learned to read it
     elif extra := latent_shape(controller)[1] - latent_shape(encoder)[1]:
         layers = [nn.ZeroPad1d((0, extra))]  # naive: pad or cut the latent to fit
     agent = Agent(
@@ -601,7 +609,8 @@ def check_pair(encoder: Trained, controller: Trained, sources: Sources, args: Ar
     methods = {*args.methods, *(candidates if "default" in args.methods else ())}
     if "relative" in methods and not controller.file["anchors"]:
         raise Refusal(f"{controller.name} has an absolute head, so `relative` cannot drive it: use --methods kernel")
-    if "relative" in methods and encoder.file["anchors"] != controller.file["anchors"]:
+    sets = [[(one.file["anchors"] or {}).get(key) for key in ("id", "count")] for one in (encoder, controller)]
+    if "relative" in methods and sets[0] != sets[1]:
         path, count = controller.file["controller"]["settings"]["anchors"], controller.file["anchors"]["count"]
         raise Refusal(f"{pair} are not relative heads on one anchor set. Use --methods kernel, or train an encoder: "
                       f"{retrain} --head relative --anchors {shlex.quote(path)} --num-anchors {count}")  # fmt: skip
@@ -921,6 +930,7 @@ def rebuild(file: dict[str, Any], encoder_script: ModuleType | None, controller_
             head = RelativeHead(1, 1) if file["anchors"] else nn.Identity()
             controller = Controller(*(build(file["controller"][name]) for name in ("layers", "actor", "critic")))
         if file["anchors"]:
+            head.decorrelate = file["anchors"].get("decorrelate", False)
             head.anchors = file["weights"]["head.anchors"]  # after `relative`, these are as wide as another encoder
         agent = Agent(encoder, build(file["bridge"]), head, controller)
     agent.load_state_dict(file["weights"], assign=True)

@@ -159,6 +159,8 @@ def section(game: Game, out: Path) -> Iterator[str]:
     if (study.suite, study.preset) == ("atari", "fast"):
         motion = ", and magnifies motion" * (game.name == "Breakout")
         yield f"The encoder subtracts one fixed colour, its background's{motion}.\n"
+        if (game.scores["head"] == "relative").any():
+            yield "Relative heads discount anchors that look alike, which the paper's do not.\n"
     if game.name == "Pong" and "greedy" in study.actions:
         yield "Greedy play repeats one rally, so most games end near 21 or -21, and few of them differ.\n"
     for actions in study.actions:

@@ -1,5 +1,6 @@
 """Real processes on a machine that can be taken away."""
 
+import json
 import os
 import resource
 import signal
@@ -9,9 +10,12 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from conftest import ROOT, TINY, call, finish, refusal, rows, start, weights
+from conftest import PRETRAINED, ROOT, TINY, call, finish, refusal, rows, start, weights
 
+import collect_anchors
+import ppo_atari
 import ppo_carracing
+import stitch_eval
 
 LONG = (*TINY, "--total-timesteps", 16 * 150, "--update-epochs", 1, "--eval-every", 0, "--run-dir", "run")
 
@@ -133,6 +137,34 @@ def test_a_finished_run_says_so_and_other_settings_are_refused(capsys):
     assert "already finished" in capsys.readouterr().out
     assert "differs in seed, gamma" in refusal(ppo_carracing, *TINY, "--run-dir", "run", "--gamma", 0.5, "--seed", 9)
     assert {path: path.read_bytes() for path in Path("run").iterdir()} == before
+
+
+def test_a_relative_atari_run_stored_without_decorrelate_keeps_its_head(capsys):
+    call(
+        collect_anchors,
+        "--drivers",
+        PRETRAINED / "pong_plain",
+        "--visuals",
+        "plain",
+        "--num-anchors",
+        576,
+        "--steps",
+        600,
+    )
+    command = (*TINY, "--frame-skip", 4, "--head", "relative", "--anchors", "anchors/anchors.npz", "--run-dir", "run")
+    call(ppo_atari, *command, "--num-anchors", 576, "--no-decorrelate")
+    file, config = torch.load("run/agent.pt"), json.loads(Path("run/config.json").read_text())
+    del file["anchors"]["decorrelate"], file["settings"]["decorrelate"], config["decorrelate"]
+    assert "decorrelate" not in file["identity"]
+    torch.save(file, "run/agent.pt")
+    Path("run/config.json").write_text(json.dumps(config))
+
+    call(ppo_atari, *command)
+    assert "already finished" in capsys.readouterr().out
+    assert not stitch_eval.load_agent("run", [], torch.device("cpu")).agent.head.decorrelate
+    assert "differs in decorrelate" in refusal(ppo_atari, *command, "--decorrelate")
+    fresh = ppo_atari.parse_args([*map(str, command), "--run-dir", "new"])
+    assert (fresh.num_anchors, fresh.decorrelate) == (288, True)
 
 
 def test_default_directories_differ_when_the_settings_do():

@@ -108,8 +108,8 @@ def test_ppo_learns_to_drive():
     assert float(metrics[-1]["eval/score"]) > 150
 
 
-def similarities(latents, anchors):
-    head = ppo.RelativeHead(*anchors.shape)
+def similarities(latents, anchors, decorrelate=False):
+    head = ppo.RelativeHead(*anchors.shape, decorrelate)
     head.anchors = anchors
     return head(latents)
 
@@ -123,6 +123,13 @@ class TestRelativeHead:
         anchors = torch.tensor([[0.0, 0], [2, 0], [0, 20], [2, 20]])  # standardised: the corners (+-1, +-1)
         expected = torch.tensor([[-1.0, 1, -1, 1]]) / 2**0.5
         assert torch.allclose(similarities(torch.tensor([[5.0, 10]]), anchors), expected, atol=1e-4)
+
+    def test_decorrelated_anchors_that_are_alike_share_one_vote(self):
+        # Four anchors lie along x and two along y. Each of n that lie on one line gets its cosine over n + 1.
+        anchors = torch.tensor([[1.0, 0], [1, 0], [-1, 0], [-1, 0], [0, 1], [0, -1]])
+        latent = torch.tensor([[[3 * 2**0.5, 4]]])  # standardised, it points along (0.6, 0.8)
+        expected = torch.tensor([[[0.6 / 5, 0.6 / 5, -0.6 / 5, -0.6 / 5, 0.8 / 3, -0.8 / 3]]])
+        assert torch.allclose(similarities(latent, anchors, decorrelate=True), expected, atol=1e-4)
 
     def test_is_unchanged_by_rotating_and_scaling_latents_of_equal_spread(self):
         white = torch.linalg.svd(self.anchors - self.anchors.mean(0), full_matrices=False)[0]

@@ -108,6 +108,18 @@ def test_relative_heads_join_through_the_encoders_own_anchors(tiny):
     assert all(torch.equal(joined[name], (red if name.startswith("controller") else green)[name]) for name in joined)
 
 
+@pytest.mark.parametrize(
+    ("encoder", "controller"), [("green_relative", "discounting"), ("discounting", "red_relative")]
+)
+def test_a_relative_controller_keeps_its_kind_of_head_under_an_encoder_of_the_other_kind(tiny, encoder, controller):
+    relative = ("--head", "relative", "--anchors", tiny / "anchors.npz", "--num-anchors", 16)
+    call(ppo_carracing, *TINY, *relative, "--decorrelate", "--seed", 5, "--run-dir", "discounting")
+    encoder, controller = (name if name == "discounting" else str(tiny / name) for name in (encoder, controller))
+    call(stitch, "--encoders", encoder, "--controllers", controller, *BRIEF, "--save-agent", "joined")
+    joined = stitch.load_agent("joined", [], torch.device("cpu"))  # which also checks the logits that were saved
+    assert joined.agent.head.decorrelate == (controller == "discounting")
+
+
 @pytest.mark.parametrize("method", ["naive", "svd", "tuned"])
 def test_a_saved_stitched_agent_is_an_ordinary_agent(tiny, method):
     call(stitch, *pair(tiny), "--methods", method, "--actions", "sampled", "--save-agent", "joined")
