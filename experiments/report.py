@@ -1,7 +1,7 @@
 """Write the results page and its figures from the raw scores and curves that run_study.py kept.
 
 python experiments/report.py
-python experiments/report.py --results results/tiny --out runs/tiny/report.md
+python experiments/report.py --results results/atari --out runs/atari/report.md
 """
 
 import os
@@ -160,7 +160,7 @@ def section(game: Game, out: Path) -> Iterator[str]:
         motion = ", and magnifies motion" * (game.name == "Breakout")
         yield f"The encoder subtracts one fixed colour, its background's{motion}.\n"
         if (game.scores["head"] == "relative").any():
-            yield "Relative heads discount anchors that look alike, which the paper's do not.\n"
+            yield "This preset's relative heads discount anchors that look alike, which the paper's do not.\n"
     if game.name == "Pong" and "greedy" in study.actions:
         yield "Greedy play repeats one rally, so most games end near 21 or -21, and few of them differ.\n"
     for actions in study.actions:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import trim_mean
 
+from envs import Refusal
 from experiments.study import Study, Variation, read_study
 
 PAPER = Path(__file__).resolve().parent.parent / "results/paper_scores.csv"
@@ -14,12 +15,13 @@ PAIR = ["encoder", "controller", "play_visual", "head", "method", "actions"]
 OVER_EPISODES = {"default": "last", "num_anchors": "last", "score": "mean"}
 
 
-def read_scores(path: Path) -> pd.DataFrame:
+def read_scores(path: Path, episodes: int = 1) -> pd.DataFrame:
     """A row for each stitched or whole agent, with the mean of its episodes. Agents are named VARIATION_HEAD_SEED."""
     if not path.exists():
         return pd.DataFrame(columns=[*PAIR, *OVER_EPISODES, "row", "column", "replicate", "untrained"])
     rows = pd.read_csv(path, encoding="utf-8-sig", dtype={"play_visual": str}).dropna(subset="score")
     rows = rows.drop_duplicates([*PAIR, "episode_seed"], keep="last")  # an agent that was lost, and trained again
+    rows = rows[rows.groupby(PAIR)["score"].transform("size") >= episodes]  # a stopped job leaves a pair half played
     pairs = rows.groupby(PAIR, as_index=False).agg(OVER_EPISODES)
     parts = {side: [Path(name).name.rsplit("_", 2) for name in pairs[side]] for side in ("encoder", "controller")}
     return pairs.assign(
@@ -59,8 +61,8 @@ class Game:
         self.folder, self.study, self.variations = folder, study, variations
         self.name = variations[0].game_title
         names = [one.name for one in variations]
-        self.scores, self.own = (read_scores(folder / name) for name in ("scores.csv", "scores_own_anchors.csv"))
-        self.scores, self.own = (pairs[pairs["column"].isin(names)] for pairs in (self.scores, self.own))
+        both = (read_scores(folder / name, study.episodes) for name in ("scores.csv", "scores_own_anchors.csv"))
+        self.scores, self.own = (pairs[pairs["column"].isin(names)] for pairs in both)
         self.paper = pd.read_csv(PAPER).query("env == @self.name").set_index(["method", "encoder", "controller"])
 
     def papers(self, method: str, encoder: Variation, controller: Variation) -> tuple[float, float] | None:
@@ -107,6 +109,8 @@ class Game:
 
 
 def read_games(folder: Path) -> list[Game]:
+    if not (folder / "study.toml").exists():
+        raise Refusal(f"{folder} has no study.toml: name a folder that experiments/run_study.py has written")
     study = read_study(folder / "study.toml")
     games = dict.fromkeys(one.game for one in study.variations)
     return [Game(folder, study, [one for one in study.variations if one.game == game]) for game in games]

@@ -18,7 +18,7 @@ import stitch_eval
 from envs import Refusal
 from experiments import report, run_study
 from experiments.jobs import Plan
-from experiments.results import interquartile_mean
+from experiments.results import interquartile_mean, read_scores
 from experiments.study import read_study
 
 STUDIES = ROOT / "experiments/studies"
@@ -124,6 +124,14 @@ def test_the_tiny_study_survives_a_stop_and_a_failed_job_and_is_reported(capsys,
     assert f"**ridge**.\n\n| encoder / controller | green |\n| --- | --- |\n| red | {ridge:.0f} |" in page
     assert "(810 ± 52)" in page, "the paper's relative score from red to green"
     assert len(list(Path("docs/img").glob("*.png"))) == 2
+
+
+def test_a_half_played_pair_is_left_out():
+    header = "encoder,controller,play_visual,head,method,actions,default,num_anchors,episode_seed,score"
+    played = [("svd", 1, 10), ("svd", 2, 30), ("ridge", 1, 99)]
+    lines = [f"a_absolute_1,b_absolute_1,red,absolute,{name},greedy,0,8,{seed},{score}" for name, seed, score in played]
+    Path("scores.csv").write_text("\n".join([header, *lines]))
+    assert read_scores(Path("scores.csv"), episodes=2)[["method", "score"]].values.tolist() == [["svd", 20]]
 
 
 def test_the_interquartile_mean_by_hand():
