@@ -140,17 +140,8 @@ def test_a_finished_run_says_so_and_other_settings_are_refused(capsys):
 
 
 def test_a_relative_atari_run_stored_without_decorrelate_keeps_its_head(capsys):
-    call(
-        collect_anchors,
-        "--drivers",
-        PRETRAINED / "pong_plain",
-        "--visuals",
-        "plain",
-        "--num-anchors",
-        576,
-        "--steps",
-        600,
-    )
+    sizes = ("--num-anchors", 576, "--steps", 600)
+    call(collect_anchors, "--drivers", PRETRAINED / "pong_plain", "--visuals", "plain", *sizes)
     command = (*TINY, "--frame-skip", 4, "--head", "relative", "--anchors", "anchors/anchors.npz", "--run-dir", "run")
     call(ppo_atari, *command, "--num-anchors", 576, "--no-decorrelate")
     file, config = torch.load("run/agent.pt"), json.loads(Path("run/config.json").read_text())
