@@ -541,8 +541,9 @@ def join(encoder: Trained, controller: Trained, method: str, sources: Sources, c
         used = count or source.count
         layers = MAPS[method](source.pairs(encoder, controller, used), args)
     elif method == "relative":
-        head, used = copy.deepcopy(encoder.agent.head), encoder.file["anchors"]["count"]
-        head.decorrelate = controller.file["anchors"].get("decorrelate", False)  # as the controller learned to read it
+        same_kind = encoder.agent.head.decorrelate == head.decorrelate  # if not, the controller keeps its kind
+        head, used = copy.deepcopy(encoder.agent.head if same_kind else head), encoder.file["anchors"]["count"]
+        head.anchors = encoder.agent.head.anchors
     elif extra := latent_shape(controller)[1] - latent_shape(encoder)[1]:
         layers = [nn.ZeroPad1d((0, extra))]  # naive: pad or cut the latent to fit
     agent = Agent(

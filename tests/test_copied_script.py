@@ -3,9 +3,11 @@
 from pathlib import Path
 
 import pytest
+import torch
 from conftest import ROOT, TINY, call, finish, refusal, rows, start
 
 import collect_anchors
+import ppo_carracing
 import stitch_eval
 
 RESIDUAL = """
@@ -19,16 +21,17 @@ class Residual(nn.Module):
 
 
 def make_encoder("""
+TANH = {"self.layers(features.flatten(1))": "self.layers(features.flatten(1).tanh())"}  # invisible in the layers
 BRIEF = ("--episodes", 1, "--max-steps", 5, "--kernel-features", 32)
 
 
-def train_a_copy(edits):
+def train_a_copy(edits, *flags):
     source = (ROOT / "ppo_carracing.py").read_text()
     for old, new in edits.items():
         assert old in source
         source = source.replace(old, new)
     Path("mine.py").write_text(source)
-    finish(start(Path("mine.py").resolve(), *TINY, "--run-dir", "mine"))
+    finish(start(Path("mine.py").resolve(), *TINY, *flags, "--run-dir", "mine"))
 
 
 def test_other_depth_width_and_activation_need_no_script(tiny):
@@ -46,7 +49,7 @@ def test_other_depth_width_and_activation_need_no_script(tiny):
     "edits",
     [
         {"\ndef make_encoder(": RESIDUAL, "nn.Conv2d(32, 32, 3)": "Residual(32), nn.Conv2d(32, 32, 3)"},
-        {"self.layers(features.flatten(1))": "self.layers(features.flatten(1).tanh())"},  # invisible in the layers
+        TANH,
     ],
 )
 def test_layers_of_its_own_work_once_the_script_is_named(tiny, edits):
@@ -58,3 +61,13 @@ def test_layers_of_its_own_work_once_the_script_is_named(tiny, edits):
         call(stitch_eval, "--encoders", encoder, "--controllers", controller, *anchors, *script, "--save-agent", name)
     call(stitch_eval, "--encoders", "a", "--controllers", "b", *anchors, *script)
     assert len(rows("scores.csv")) == 3
+
+
+def test_a_copy_whose_head_cannot_decorrelate_still_drives_a_decorrelated_controller(tiny):
+    relative = ("--head", "relative", "--anchors", tiny / "anchors.npz", "--num-anchors", 16)
+    train_a_copy(TANH | {"if not self.decorrelate:": "if True:"}, *relative)
+    call(ppo_carracing, *TINY, *relative, "--decorrelate", "--seed", 5, "--run-dir", "stock")
+    pair = ("--encoders", "mine", "--controllers", "stock")
+    call(stitch_eval, *pair, *BRIEF, "--script", "mine.py", "--save-agent", "joined")
+    # Loading uses the stock head, and refuses an agent whose saved logits it does not reproduce.
+    assert stitch_eval.load_agent("joined", [], torch.device("cpu")).agent.head.decorrelate
