@@ -115,14 +115,18 @@ class Ledger:
             writer.writerows(self.rows)
         partial.replace(self.path)
 
+    def expected_seconds(self, job: Job) -> float:
+        """The mean time of the finished jobs most like it: those whose names start with the most of its words."""
+        words = job.name.split("_")
+        for count in range(len(words), 0, -1):
+            if times := [float(row["seconds"]) for row in self.rows if row["job"].split("_")[:count] == words[:count]]:
+                return mean(times)
+        return 30
+
     def time_left(self, jobs: list[Job], width: int) -> str:
-        """Each job is taken to last as long as the others of its kind did."""
-        times: dict[str, list[float]] = {}
-        for row in self.rows:
-            times.setdefault(row["job"].partition("_")[0], []).append(float(row["seconds"]))
-        if not jobs or "train" not in times:
+        if not jobs or not any(row["job"].startswith("train_") for row in self.rows):
             return ""
-        seconds = sum(mean(times.get(job.kind, [30])) for job in jobs) / min(width, len(jobs))
+        seconds = sum(map(self.expected_seconds, jobs)) / min(width, len(jobs))
         return f"about {tqdm.format_interval(seconds)} left"
 
 

@@ -126,6 +126,16 @@ def test_the_tiny_study_survives_a_stop_and_a_failed_job_and_is_reported(capsys,
     assert len(list(Path("docs/img").glob("*.png"))) == 2
 
 
+def test_the_time_left_comes_from_the_most_alike_jobs():
+    Path("times.csv").write_text("job,seconds,fingerprint\ntrain_pong_absolute_1,600,a\ntrain_boxing_absolute_1,3000,b")
+    ledger = run_study.Ledger(Path("times.csv"))
+    boxing, breakout, anchors = (
+        run_study.Job(name, "", (), Path()) for name in ("train_boxing_relative_1", "train_breakout_1", "anchors_pong")
+    )
+    assert ledger.time_left([boxing], width=2) == "about 50:00 left"
+    assert ledger.time_left([boxing, breakout, anchors], width=2) == "about 40:15 left"  # (3000 + 1800 + 30) / 2
+
+
 def test_a_half_played_pair_is_left_out():
     header = "encoder,controller,play_visual,head,method,actions,default,num_anchors,episode_seed,score"
     played = [("svd", 1, 10), ("svd", 2, 30), ("ridge", 1, 99)]
