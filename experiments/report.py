@@ -112,7 +112,7 @@ def training_curves(game: Game) -> Figure:
                 ax.plot(returns.index / 1000, returns, color=colour, linewidth=0.6, alpha=0.6)
         ax.set(title=one.name, xlabel="thousand steps")
     axes[0].set_ylabel("score")
-    axes[0].legend(loc="lower right")
+    axes[0].legend(loc="best")
     return figure
 
 
