@@ -1,0 +1,199 @@
+"""Any Gymnasium env, as stacks of small colour frames, with actions numbered from 0 or scaled to -1..1."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import cv2
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from envs.gym_ids import env_name, find_creator, find_spec, import_named, source_files
+from envs.keywords import keywords_name, read_keywords
+from envs.names import Refusal
+
+__all__ = ["env_name", "import_named", "keywords_name", "make_gym", "source_files"]
+
+MAX_STEPS = 10_000  # of an env that is registered with no time limit; the task `max_episode_steps=N` sets another
+MIN_SIDE = 16  # a smaller array, such as MiniGrid's 7 x 7 "image", is more likely a table of symbols than a picture
+VIDEO_HEIGHT = 240
+
+Reader = Callable[[Any], np.ndarray]  # an observation to an RGB picture of bytes
+
+
+def channels_last(array: np.ndarray) -> np.ndarray | None:
+    """(height, width, 1 or 3), or None for an array that no picture is shaped like."""
+    if array.ndim == 2:
+        return array[:, :, None]
+    if array.ndim != 3:
+        return None
+    if array.shape[2] in (1, 3):
+        return array
+    if array.shape[0] in (1, 3):
+        return array.transpose(1, 2, 0)
+    return array[:, :, :3] if array.shape[2] == 4 else None
+
+
+def to_rgb(array: Any, low: float = 0, high: float = 255) -> np.ndarray:
+    picture = channels_last(np.asarray(array))
+    if picture is None:
+        raise Refusal(f"the env gave an array of shape {np.shape(array)} for a picture: return (height, width, 3)")
+    if picture.dtype != np.uint8 or (low, high) != (0, 255):
+        levels = (picture.astype(np.float32) - low) * (255 / (high - low))
+        picture = levels.round().clip(0, 255).astype(np.uint8)
+    return picture.repeat(3, axis=2) if picture.shape[2] == 1 else picture
+
+
+def pictures_in(space: gym.Space[Any], pick: Callable[[Any], Any] = lambda whole: whole) -> list[tuple[int, Reader]]:
+    """Each picture in an observation: its shorter side, and how to read it. Its bounds are black and white."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        found = []
+        for key in space.keys() if isinstance(space, spaces.Dict) else range(len(space)):
+            found += pictures_in(space[key], lambda whole, key=key: pick(whole)[key])  # type: ignore[index, misc]
+        return found
+    if not isinstance(space, spaces.Box) or not space.is_bounded():
+        return []
+    layout = channels_last(space.low)
+    if layout is None:
+        return []
+    low, high = float(space.low.min()), float(space.high.max())
+    return [(min(layout.shape[:2]), lambda whole: to_rgb(pick(whole), low, high))]
+
+
+def picture_reader(env: gym.Env[Any, Any], name: str) -> Reader:
+    """The largest picture in the observation. If there is none, or it is tiny, what the env renders."""
+    side, read = max(pictures_in(env.observation_space), key=lambda found: found[0], default=(0, None))
+    renders = env.render_mode == "rgb_array" or "rgb_array" in env.metadata.get("render_modes", ())
+    if renders and side < MIN_SIDE:
+        return lambda _: to_rgb(env.render())
+    if read is None:
+        fix = "give it an image observation (a Box with finite bounds), or the render mode rgb_array"
+        raise Refusal(f"{name} has no pixels, and agents see nothing else: {fix}")
+    return read
+
+
+def shrink(picture: np.ndarray, size: int) -> np.ndarray:
+    while min(picture.shape[:2]) >= 4 * size:  # OpenCV halves several times as fast as it shrinks by any other ratio
+        picture = cv2.resize(picture, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+    return cv2.resize(picture, (size, size), interpolation=cv2.INTER_AREA)
+
+
+class PlainActions(gym.ActionWrapper[Any, Any, Any]):
+    """Discrete actions start at 0. Continuous ones are flat and clipped, and span -1..1 where both ends are bounded."""
+
+    def __init__(self, env: gym.Env[Any, Any], name: str) -> None:
+        super().__init__(env)
+        self.theirs: Any = env.action_space
+        if isinstance(self.theirs, spaces.Discrete):
+            self.action_space = spaces.Discrete(int(self.theirs.n))
+            return
+        if not isinstance(self.theirs, spaces.Box) or self.theirs.dtype not in (np.float16, np.float32, np.float64):
+            kind = type(self.theirs).__name__
+            raise Refusal(f"{name} takes {kind} actions: wrap it so that they are Discrete, or a Box of floats")
+        low = self.theirs.low.astype(np.float64).ravel()
+        high = self.theirs.high.astype(np.float64).ravel()
+        bounded = np.isfinite(low) & np.isfinite(high)
+        self.action_space = spaces.Box(
+            np.where(bounded, -1, low).astype(np.float32), np.where(bounded, 1, high).astype(np.float32)
+        )
+        self.radius = np.where(bounded, high, 1) / 2 - np.where(bounded, low, -1) / 2
+        self.middle = np.where(bounded, high, 1) - self.radius
+
+    def action(self, action: Any) -> Any:
+        if isinstance(self.theirs, spaces.Discrete):
+            return int(self.theirs.start) + int(action)
+        scaled = (self.middle + self.radius * np.ravel(action)).reshape(self.theirs.shape)
+        return np.clip(scaled, self.theirs.low, self.theirs.high).astype(self.theirs.dtype)
+
+
+class Pixels(gym.Wrapper[np.ndarray, Any, Any, Any]):
+    """Frame skip, shrinking and stacking. Skipped frames are not drawn."""
+
+    def __init__(self, env: gym.Env[Any, Any], read: Reader, size: int, frame_skip: int, frame_stack: int) -> None:
+        super().__init__(env)
+        self.read = read
+        self.size, self.frame_skip, self.frame_stack = size, frame_skip, frame_stack
+        self.observation_space = spaces.Box(0, 255, (frame_stack, size, size, 3), np.uint8)
+        frames_a_second = env.metadata.get("render_fps") or 30
+        self.metadata = {**env.metadata, "render_modes": ["rgb_array"], "render_fps": frames_a_second / frame_skip}
+
+    @property
+    def render_mode(self) -> str:  # type: ignore[override]
+        return "rgb_array"
+
+    def look(self, observation: Any) -> np.ndarray:
+        self.picture = self.read(observation)
+        return shrink(self.picture, self.size)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        observation, _ = self.env.reset(seed=seed, options=options)
+        self.stack = [self.look(observation)] * self.frame_stack
+        return np.array(self.stack), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        total = 0.0
+        for _ in range(self.frame_skip):
+            observation, reward, terminated, truncated, _info = self.env.step(action)
+            total += np.asarray(reward).item()  # a continuous action often makes it an array of one
+            if terminated or truncated:
+                break
+        self.stack = [*self.stack[1:], self.look(observation)]
+        return np.array(self.stack), total, bool(terminated), bool(truncated), {}  # `info` is not pixels
+
+    def render(self) -> Any:
+        """The picture that the newest frame was made from, at one height for every look."""
+        height, width = self.picture.shape[:2]
+        shape = (max(1, width * VIDEO_HEIGHT // height), VIDEO_HEIGHT)
+        return cv2.resize(self.picture, shape, interpolation=cv2.INTER_AREA)
+
+
+def takes_rgb_array(creator: Callable[..., Any]) -> bool:
+    """Whether to ask for that render mode. A function has no metadata to say, so its parameters decide."""
+    if inspect.isclass(creator) and "rgb_array" not in getattr(creator, "metadata", {}).get("render_modes", ()):
+        return False
+    parameters = inspect.signature(creator).parameters.values()
+    return any(one.name == "render_mode" or one.kind is one.VAR_KEYWORD for one in parameters)
+
+
+def make_bare(env_id: str, visual: str, task: str) -> gym.Env[Any, Any]:
+    """The env as Gymnasium makes it, given the keywords and a time limit."""
+    spec = find_spec(env_id)
+    looks = read_keywords(visual, "plain")
+    rules = read_keywords(task, "standard")
+    if twice := sorted(looks.keys() & rules.keys()):
+        raise Refusal(f"both the visual and the task set {twice[0]}: keep one")
+    keywords = looks | rules
+    if ours := sorted(keywords.keys() & {"id", "render_mode", "disable_env_checker"}):
+        raise Refusal(f"a visual or a task cannot set {ours[0]}: leave it out")
+    limit = keywords.pop("max_episode_steps", spec.max_episode_steps or MAX_STEPS)
+    if not isinstance(limit, int | float) or limit < 1:
+        raise Refusal(f"max_episode_steps is {limit!r}: use a number from 1")
+    if takes_rgb_array(find_creator(spec)):
+        keywords["render_mode"] = "rgb_array"
+    try:
+        return gym.make(spec.id, max_episode_steps=int(limit), disable_env_checker=True, **keywords)
+    except gym.error.DependencyNotInstalled as error:
+        raise Refusal(f"{spec.id} cannot run here: {error}") from None
+    except TypeError as error:
+        for key in looks | rules:
+            if f"unexpected keyword argument {key!r}" in str(error):
+                raise Refusal(f"{spec.id} takes no keyword {key!r}: check the visual and the task") from None
+        raise
+
+
+def make_gym(
+    env_id: str,
+    visual: str = "plain",
+    task: str = "standard",
+    size: int = 48,
+    frame_skip: int = 1,
+    frame_stack: int = 2,
+) -> gym.Env[np.ndarray, Any]:
+    """A registered env, seen through its pixels. The visual and the task are its keyword arguments."""
+    env = make_bare(env_id, visual, task)
+    try:
+        return Pixels(PlainActions(env, env_id), picture_reader(env, env_id), size, frame_skip, frame_stack)
+    except Refusal:
+        env.close()
+        raise

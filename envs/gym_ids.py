@@ -1,0 +1,123 @@
+"""Which Gymnasium env an id names, and where its code is. Only `import_named` imports a module that an id names."""
+
+import ast
+import importlib
+import importlib.util
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable
+from difflib import get_close_matches
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from envs.names import Refusal
+
+
+def split_id(env_id: str) -> tuple[str, str]:
+    """The module, which may be empty, and the id. `games/catch.py:Catch-v0` names the module `games.catch`."""
+    path, _, name = env_id.strip().rpartition(":")
+    module = path.strip().removeprefix("./").removesuffix(".py").replace("/", ".")
+    if not re.fullmatch(r"(\w[\w-]*(\.\w[\w-]*)*)?", module) or not re.fullmatch(r"\w[\w./-]{0,200}", name.strip()):
+        fix = "use Id or module:Id, for a module that is installed or under the current folder"
+        raise Refusal(f"cannot read the env id {env_id[:200]!r}: {fix}")
+    return module, name.strip()
+
+
+def registered_id(name: str) -> str | None:
+    """The id as Gymnasium spells it. Case does not matter, and with no version the newest is meant."""
+    if name in gym.registry:
+        return name
+    matches = [
+        spec
+        for spec in gym.registry.values()
+        if name.lower() in (spec.id.lower(), spec.id.lower().removesuffix(f"-v{spec.version}"))
+    ]
+    return max(matches, key=lambda spec: spec.version or 0).id if matches else None
+
+
+def unknown_env(name: str, fix: str) -> Refusal:
+    known = {env_id.lower(): env_id for env_id in gym.registry}
+    near = [known[match] for match in get_close_matches(name.lower(), known)]
+    hint = f" (the nearest: {', '.join(near)})" if near else ""
+    return Refusal(f"unknown env {name!r}{hint}: {fix}")
+
+
+def env_name(env_id: str) -> str:
+    """The one spelling of an env: `Id`, or `module:Id`."""
+    module, name = split_id(env_id)
+    known = registered_id(name)
+    if module:
+        return f"{module}:{known or name}"
+    if not known:
+        raise unknown_env(name, "check the id, or name the module that registers it, as module:Id or with --script")
+    return known
+
+
+def import_named(env_id: str) -> None:
+    """Import the module of `module:Id`. That runs its code, so never give it an id that came from a file."""
+    if ":" not in env_id:
+        return
+    module, _ = split_id(env_id)
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # last, so that nothing in the folder shadows a package that workers need
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # the module is there, and one of its own imports failed
+        raise Refusal(f"there is no module {module!r}: install it, or run from the folder that holds it") from None
+
+
+def find_spec(env_id: str) -> EnvSpec:
+    module, name = split_id(env_name(env_id))
+    if name in gym.registry:
+        return gym.registry[name]
+    if module in sys.modules:
+        raise unknown_env(name, f"check the id against the gymnasium.register calls in {module}")
+    raise Refusal(f"{name} needs the module {module}, and opening a file runs no code: add --script {module}")
+
+
+def find_creator(spec: EnvSpec) -> Callable[..., Any]:
+    """The env's class, or the function that makes it."""
+    try:
+        return spec.entry_point if callable(spec.entry_point) else load_env_creator(str(spec.entry_point))
+    except gym.error.DependencyNotInstalled as error:
+        raise Refusal(f"{spec.id} cannot run here: {error}") from None
+
+
+def imported_by(module: ModuleType) -> list[str]:
+    """The names that a module's top-level imports may have loaded."""
+    names = []
+    for node in ast.parse(Path(str(module.__file__)).read_bytes()).body:
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            parent = importlib.util.resolve_name("." * node.level + (node.module or ""), module.__package__)
+            names += [parent, *(f"{parent}.{alias.name}" for alias in node.names)]
+    return names
+
+
+def source_files(env_id: str) -> list[Path]:
+    """The files of the env's class, its bases and its named module, and those of the user's own that these import."""
+    creator = find_creator(find_spec(env_id))
+    definitions = creator.__mro__ if inspect.isclass(creator) else [creator]
+    first = [split_id(env_id)[0], *(one.__module__ for one in definitions if one not in gym.Env.__mro__)]
+    waiting = list(first)
+    files: set[Path] = set()
+    while waiting:
+        name = waiting.pop()
+        path = Path(getattr(sys.modules.get(name), "__file__", None) or "").resolve()
+        if path.suffix != ".py" or path in files:
+            continue
+        is_library = "site-packages" in path.parts or name.partition(".")[0] in {*sys.stdlib_module_names, "envs"}
+        if name in first or not is_library:
+            files.add(path)
+        if not is_library:
+            waiting += imported_by(sys.modules[name])
+    return sorted(files)
