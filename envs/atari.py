@@ -49,15 +49,16 @@ class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any]):
         crop: bool,
         max_pool: bool,
         noop_max: int,
+        grey: bool = False,
     ) -> None:
         super().__init__(env)
         game: Any = env.unwrapped
         self.ale, self.screen = game.ale, env.render
         self.buttons = game.ale.getMinimalActionSet()
-        self.shrinker = Shrinker(env, PLAYFIELDS.get(game._game, np.s_[:]) if crop else np.s_[:], size)
+        self.shrinker = Shrinker(env, PLAYFIELDS.get(game._game, np.s_[:]) if crop else np.s_[:], size, grey)
         self.frame_skip, self.frame_stack = frame_skip, frame_stack
         self.max_pool, self.noop_max = max_pool, noop_max
-        self.observation_space = gym.spaces.Box(0, 255, (frame_stack, size, size, 3), np.uint8)
+        self.observation_space = gym.spaces.Box(0, 255, (frame_stack, size, size, 1 if grey else 3), np.uint8)
         self.metadata = {**env.metadata, "render_fps": 60 / frame_skip}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
@@ -122,6 +123,7 @@ def make_atari(
     noop_max: int = 30,
     background: str | None = None,
     max_frames: int = MAX_FRAMES,
+    grey: bool = False,
 ) -> gym.Env[np.ndarray, Any]:
     """An Atari game under a visual. An episode is a whole game with raw rewards, truncated at `max_frames`."""
     game = gym.make(
@@ -132,5 +134,5 @@ def make_atari(
         render_mode="rgb_array",
     ).unwrapped
     return AtariGame(
-        NaturalBackground(game, visual, background), size, frame_skip, frame_stack, crop, max_pool, noop_max
+        NaturalBackground(game, visual, background), size, frame_skip, frame_stack, crop, max_pool, noop_max, grey
     )

@@ -1,17 +1,24 @@
 """NaturalEnv for Atari: a game's background replaced by a colour, noise, images or video."""
 
+import glob
+import mmap
+import os
 import zlib
 from collections import Counter
-from functools import cache, lru_cache
+from functools import cache
+from itertools import accumulate, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import ale_py
 import cv2
 import gymnasium as gym
 import numpy as np
 
+from envs.fingerprints import fingerprint
 from envs.names import Colour, Refusal, hex_colour, plain_name
+from envs.pictures import count_frames, digest, picture_files, read_frames
+from envs.shared import shared_file
 
 HEIGHT, WIDTH = 210, 160
 COLOURS: dict[str, Colour] = {"green": (0, 255, 0), "red": (255, 0, 0), "blue": (0, 0, 255)}
@@ -21,56 +28,74 @@ OWN_BACKGROUNDS: dict[str, list[Colour]] = {
     "boxing": [(110, 156, 66)],
     "breakout": [(0, 0, 0)],
 }
-IMAGES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
-VIDEOS = {".avi", ".gif", ".mkv", ".mov", ".mp4", ".webm"}
-MAX_FRAMES = 20_000  # 2 GB in each process
+MAX_FRAMES = 20_000  # 2 GB, which a run and its workers share
+# The pictures that were used last, by their id: a file of frames of the screen's size, and where each clip ends in it.
+DECODED: dict[str, tuple[BinaryIO, list[int]]] = {}
+
+
+def is_name(visual: str) -> bool:
+    """A name wins over a file that is called the same, which `./` reaches."""
+    return plain_name(visual) in ("plain", "noise", *COLOURS) or hex_colour(plain_name(visual)) is not None
 
 
 def visual_name(visual: str) -> str:
     """The one spelling of a visual: a lower-case name, or an absolute path."""
-    name = plain_name(visual)
-    if name in ("plain", "noise", *COLOURS) or hex_colour(name):
-        return name
-    if visual.strip() and Path(visual).expanduser().exists():
-        return str(Path(visual).expanduser().resolve())
+    if is_name(visual):
+        return plain_name(visual)
+    path = os.path.expanduser(visual)
+    if visual.strip() and os.path.exists(path):
+        return os.path.realpath(path)
+    folder = os.path.dirname(visual) or "."
+    if next(glob.iglob(path), None):
+        raise Refusal(f"the visual {visual!r} is a pattern: name its folder, {folder}, to use every picture in it")
     known = ", ".join(["plain", *COLOURS, "noise"])
     raise Refusal(f"unknown Atari visual {visual!r}, and no such file: use {known}, six hex digits or a path")
 
 
-def read_clip(path: Path, room: int) -> np.ndarray:
-    """An image or a video as RGB frames of the screen's size."""
-    frames = []
-    if path.suffix.lower() in IMAGES:
-        if (image := cv2.imread(str(path))) is not None:
-            frames.append(cv2.resize(image, (WIDTH, HEIGHT), interpolation=cv2.INTER_AREA))
-    else:
-        video = cv2.VideoCapture(str(path))
-        room = -1 if video.get(cv2.CAP_PROP_FRAME_COUNT) > room else room
-        while len(frames) <= room and (frame := video.read()[1]) is not None:
-            frames.append(cv2.resize(frame, (WIDTH, HEIGHT), interpolation=cv2.INTER_AREA))
-    if len(frames) > room:
-        raise Refusal(f"{path} takes the background past {MAX_FRAMES:,} frames: use fewer or shorter files")
-    if not frames:
-        raise Refusal(f"{path} is not a readable image or video: replace or remove it")
-    return np.ascontiguousarray(np.array(frames)[..., ::-1])
+def check_room(path: str, frames: int) -> None:
+    if frames > MAX_FRAMES:
+        raise Refusal(
+            f"{path} holds over {MAX_FRAMES:,} frames, the limit for a background: use fewer or shorter files"
+        )
 
 
-@lru_cache(maxsize=2)
+def background_files(path: str) -> list[Path]:
+    """A background's files. One that is too long is refused before any of it is decoded."""
+    files = list(islice(picture_files(path), MAX_FRAMES + 1))
+    check_room(path, len(files))
+    for frames in accumulate(map(count_frames, files)):
+        check_room(path, frames)
+    return files
+
+
+def picture_id(path: str) -> str:
+    """A hash of what an image, a video or a folder of them holds, whatever it is called and wherever it lies."""
+    return fingerprint([digest(file) for file in background_files(path)])
+
+
+def decode(path: str) -> tuple[BinaryIO, list[int]]:
+    frames, ends, count = shared_file(), [], 0
+    for file in background_files(path):
+        for frame in read_frames(file):
+            count += 1
+            check_room(path, count)  # not every video states its length
+            frames.write(cv2.resize(frame, (WIDTH, HEIGHT), interpolation=cv2.INTER_AREA).data)
+        ends.append(count)
+    frames.flush()
+    return frames, ends
+
+
 def load_clips(visual: str) -> list[np.ndarray]:
     """Everything that a visual can show. A colour or an image is a clip of one frame."""
     if colour := COLOURS.get(visual) or hex_colour(visual):
         return [np.full((1, HEIGHT, WIDTH, 3), colour, np.uint8)]
-    paths = [Path(visual)]
-    if paths[0].is_dir():
-        found = (path for path in paths[0].rglob("[!.]*") if path.suffix.lower() in IMAGES | VIDEOS)
-        paths = sorted(found)
-    if not 0 < len(paths) <= MAX_FRAMES:
-        raise Refusal(f"{visual} holds {len(paths):,} images and videos: name a folder with 1 to {MAX_FRAMES:,}")
-    clips, room = [], MAX_FRAMES
-    for path in paths:
-        clips.append(read_clip(path, room))
-        room -= len(clips[-1])
-    return clips
+    key = picture_id(visual)
+    DECODED[key] = DECODED.pop(key, None) or decode(visual)
+    for oldest in list(DECODED)[:-2]:
+        DECODED.pop(oldest)[0].close()
+    file, ends = DECODED[key]
+    frames = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    return np.split(frames.reshape(-1, HEIGHT, WIDTH, 3), ends[:-1])
 
 
 def checksums(visual: str) -> list[int]:

@@ -14,10 +14,11 @@ MAX_BANDS = 2000  # about 3 MB for each environment
 class Shrinker:
     """Most rows of a screen have been seen before. So on a background of one colour, only new bands are shrunk."""
 
-    def __init__(self, env: NaturalBackground, rows: slice, size: int) -> None:
-        self.env, self.rows, self.size = env, rows, size
+    def __init__(self, env: NaturalBackground, rows: slice, size: int, grey: bool = False) -> None:
+        self.env, self.rows, self.size, self.grey = env, rows, size, grey
         self.height, self.width = env.ale.getScreen()[rows].shape
-        self.in_bands = env.is_one_colour and size <= min(self.height, self.width)  # enlarging blends across bands
+        enlarges = size > min(self.height, self.width)  # which blends across bands
+        self.in_bands = env.is_one_colour and not enlarges and not grey
         count = math.gcd(self.height, size)  # each band is whole rows, both of the screen and of the frame
         self.layout = f"{self.height * self.width // count}s" * count
         self.shrunk: dict[bytes, bytes] = {}
@@ -27,6 +28,9 @@ class Shrinker:
         self.shrunk.clear()
 
     def shrink(self, screen: np.ndarray) -> np.ndarray:
+        if self.grey:  # in the order that Stable-Baselines3 and CleanRL keep, whose agents expect that very frame
+            levels = cv2.cvtColor(screen[self.rows], cv2.COLOR_RGB2GRAY)
+            return cv2.resize(levels, (self.size, self.size), interpolation=cv2.INTER_AREA)[..., None]
         return self.shrink_rows(screen[self.rows])
 
     def shrink_rows(self, image: np.ndarray) -> np.ndarray:
