@@ -2,13 +2,21 @@ PYTHON ?= python3
 RUN = .venv/bin/python
 BRIEFLY = --total-timesteps 102400 --num-workers 1 --device cpu
 
-.PHONY: demo test check
+.PHONY: demo setup scratch test check
 
-demo: .venv/installed
+# Stitch two pretrained agents, and film the result.
+demo: setup
+	$(RUN) stitch_eval.py --encoders pretrained/carracing_red --controllers pretrained/carracing_green --baselines \
+		--out demo/scores.csv --video demo/stitching.gif
+
+setup: .venv/installed
+
+# Train both agents first.
+scratch: setup
 	$(MAKE) --no-print-directory -j 2 demo/green/agent.pt demo/red/agent.pt
 	$(RUN) collect_anchors.py --drivers demo/green --visuals green red --num-anchors 4000 --out demo/anchors.npz
 	$(RUN) stitch_eval.py --encoders demo/green demo/red --controllers demo/green --anchors demo/anchors.npz \
-		--methods naive svd kernel --out demo/scores.csv --video demo/stitching.gif
+		--methods naive svd kernel --out demo/scratch.csv --video demo/scratch.gif
 
 demo/green/agent.pt:
 	$(RUN) ppo_carracing.py $(BRIEFLY) --visual green --seed 1 --run-dir demo/green
@@ -16,15 +24,16 @@ demo/green/agent.pt:
 demo/red/agent.pt:
 	TQDM_POSITION=1 $(RUN) ppo_carracing.py $(BRIEFLY) --visual red --seed 2 --run-dir demo/red
 
-test: .venv/installed
+test: setup
 	$(RUN) -m pytest -n 2
 
-check: .venv/installed
+check: setup
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
 
 .venv/installed: requirements.txt
+	@$(PYTHON) .ci/check_system.py
 	$(PYTHON) -m venv .venv
 	$(RUN) -m pip install --quiet -r requirements.txt
 	touch $@
