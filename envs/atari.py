@@ -2,6 +2,7 @@
 
 import re
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 import ale_py
@@ -17,10 +18,11 @@ ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 MAX_FRAMES = 108_000  # half an hour of play
 # The screen's rows between the scoreboard and the bottom edge. Other games are not cropped.
 PLAYFIELDS = dict.fromkeys(("pong", "boxing", "breakout"), np.s_[34:194])
+STEADY_GAMES = ("pong", "boxing", "breakout")  # known not to flicker
 
 
 def short_name(env_id: str) -> str:
-    return re.sub(r"^ale/|(noframeskip)?-v[045]$|[_ ]", "", env_id.strip().lower())
+    return re.sub(r"^ale/|(noframeskip|deterministic)?-v[045]$|[_ ]", "", env_id.strip().lower())
 
 
 def game_id(env_id: str) -> str:
@@ -31,13 +33,19 @@ def game_id(env_id: str) -> str:
         for known, spec in gym.registry.items()
         if known.endswith(ending) and "ale_py" in str(spec.entry_point)
     }
-    if (name := short_name(env_id)) not in games:
-        nearest = games[[*get_close_matches(name, games), "pong"][0]]
-        raise Refusal(f"unknown game {env_id!r}: use an Atari id such as {nearest}")
+    name = short_name(env_id)
+    if name not in games:
+        nearest = get_close_matches(name, games) or [known for known in games if known in name] or ["pong"]
+        raise Refusal(f"unknown game {env_id!r}: use an Atari id such as {games[nearest[0]]}")
     return games[name]
 
 
-class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any]):
+def needs_max_pool(env_id: str) -> bool:
+    """Many games draw their sprites on alternate frames, so that one frame shows only some of them."""
+    return short_name(env_id) not in STEADY_GAMES
+
+
+class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.RecordConstructorArgs):
     """Whole games with raw rewards: random no-ops, a serve for each life, frame skip, shrinking and stacking."""
 
     def __init__(
@@ -51,15 +59,30 @@ class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any]):
         noop_max: int,
         grey: bool = False,
     ) -> None:
+        gym.utils.RecordConstructorArgs.__init__(
+            self,
+            size=size,
+            frame_skip=frame_skip,
+            frame_stack=frame_stack,
+            crop=crop,
+            max_pool=max_pool,
+            noop_max=noop_max,
+            grey=grey,
+        )
         super().__init__(env)
         game: Any = env.unwrapped
-        self.ale, self.screen = game.ale, env.render
+        self.ale = env.ale
+        self.screen = env.render
         self.buttons = game.ale.getMinimalActionSet()
         self.shrinker = Shrinker(env, PLAYFIELDS.get(game._game, np.s_[:]) if crop else np.s_[:], size, grey)
         self.frame_skip, self.frame_stack = frame_skip, frame_stack
         self.max_pool, self.noop_max = max_pool, noop_max
         self.observation_space = gym.spaces.Box(0, 255, (frame_stack, size, size, 1 if grey else 3), np.uint8)
-        self.metadata = {**env.metadata, "render_fps": 60 / frame_skip}
+        self.metadata = {**env.metadata, "render_modes": ["rgb_array"], "render_fps": 60 / frame_skip}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As with Gymnasium's own games, a copy has the same settings and needs a reset."""
+        return partial(type(self), **self._saved_kwargs), (self.env,)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         self.env.reset(seed=seed, options=options)
@@ -94,10 +117,16 @@ class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any]):
         return self.hold(ale_py.Action.NOOP, 4) + self.hold(ale_py.Action.FIRE, 4)
 
 
-class EpisodicLife(gym.Wrapper[np.ndarray, Any, np.ndarray, Any]):
+class EpisodicLife(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.RecordConstructorArgs):
     """For training: a lost life ends the episode, and the next one carries on with the same game."""
 
-    carry_on: np.ndarray | None = None
+    def __init__(self, env: gym.Env[np.ndarray, Any]) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self)
+        super().__init__(env)
+        self.carry_on: np.ndarray | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.env,)  # a copy has no game to carry on with
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         observation, self.carry_on = self.carry_on, None
@@ -119,13 +148,18 @@ def make_atari(
     frame_stack: int = 4,
     sticky_actions: float = 0.0,
     crop: bool = False,
-    max_pool: bool = False,
+    max_pool: bool | None = None,
     noop_max: int = 30,
     background: str | None = None,
     max_frames: int = MAX_FRAMES,
     grey: bool = False,
 ) -> gym.Env[np.ndarray, Any]:
-    """An Atari game under a visual. An episode is a whole game with raw rewards, truncated at `max_frames`."""
+    """An Atari game under a visual. An episode is a whole game with raw rewards, truncated at `max_frames`.
+
+    By default the last two frames of a step are max-pooled, except in the games that are known not to flicker.
+    """
+    if max_pool is None:
+        max_pool = needs_max_pool(env_id)
     game = gym.make(
         game_id(env_id),
         frameskip=1,

@@ -16,9 +16,9 @@ import gymnasium as gym
 import numpy as np
 
 from envs.fingerprints import fingerprint
+from envs.machine import shared_file
 from envs.names import Colour, Refusal, hex_colour, plain_name
 from envs.pictures import count_frames, digest, picture_files, read_frames
-from envs.shared import shared_file
 
 HEIGHT, WIDTH = 210, 160
 COLOURS: dict[str, Colour] = {"green": (0, 255, 0), "red": (255, 0, 0), "blue": (0, 0, 255)}
@@ -29,8 +29,18 @@ OWN_BACKGROUNDS: dict[str, list[Colour]] = {
     "breakout": [(0, 0, 0)],
 }
 MAX_FRAMES = 20_000  # 2 GB, which a run and its workers share
-# The pictures that were used last, by their id: a file of frames of the screen's size, and where each clip ends in it.
-DECODED: dict[str, tuple[BinaryIO, list[int]]] = {}
+
+
+class Decoded:
+    """A background's frames at the screen's size, in a file that other processes can map. Clips stop at `ends`."""
+
+    def __init__(self, file: BinaryIO, ends: list[int]) -> None:
+        self.file, self.ends = file, ends
+        frames = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        self.clips = np.split(frames.reshape(-1, HEIGHT, WIDTH, 3), ends[:-1])
+
+
+DECODED: dict[str, Decoded] = {}  # the two backgrounds that were used last, by `picture_id`
 
 
 def is_name(visual: str) -> bool:
@@ -73,16 +83,18 @@ def picture_id(path: str) -> str:
     return fingerprint([digest(file) for file in background_files(path)])
 
 
-def decode(path: str) -> tuple[BinaryIO, list[int]]:
-    frames, ends, count = shared_file(), [], 0
-    for file in background_files(path):
-        for frame in read_frames(file):
-            count += 1
-            check_room(path, count)  # not every video states its length
-            frames.write(cv2.resize(frame, (WIDTH, HEIGHT), interpolation=cv2.INTER_AREA).data)
-        ends.append(count)
-    frames.flush()
-    return frames, ends
+def decode(path: str) -> Decoded:
+    ends: list[int] = []
+    count = 0
+    with shared_file() as frames:
+        for file in background_files(path):
+            for frame in read_frames(file):
+                count += 1
+                check_room(path, count)  # not every video states its length
+                frames.write(cv2.resize(frame, (WIDTH, HEIGHT), interpolation=cv2.INTER_AREA).data)
+            ends.append(count)
+        frames.flush()
+        return Decoded(os.fdopen(os.dup(frames.fileno()), "rb"), ends)
 
 
 def load_clips(visual: str) -> list[np.ndarray]:
@@ -90,12 +102,10 @@ def load_clips(visual: str) -> list[np.ndarray]:
     if colour := COLOURS.get(visual) or hex_colour(visual):
         return [np.full((1, HEIGHT, WIDTH, 3), colour, np.uint8)]
     key = picture_id(visual)
-    DECODED[key] = DECODED.pop(key, None) or decode(visual)
+    DECODED[key] = DECODED.pop(key) if key in DECODED else decode(visual)
     for oldest in list(DECODED)[:-2]:
-        DECODED.pop(oldest)[0].close()
-    file, ends = DECODED[key]
-    frames = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-    return np.split(frames.reshape(-1, HEIGHT, WIDTH, 3), ends[:-1])
+        DECODED.pop(oldest).file.close()
+    return DECODED[key].clips
 
 
 def checksums(visual: str) -> list[int]:
@@ -106,9 +116,13 @@ def checksums(visual: str) -> list[int]:
 @cache
 def colours_shown(game: str) -> list[str]:
     """The colours of a game's first thousand frames of random play, in hex, commonest first and without specks."""
-    ale, rng, counts = ale_py.ALEInterface(), np.random.default_rng(0), Counter[str]()
+    ale = ale_py.ALEInterface()
+    ale.setInt("random_seed", 0)
+    ale.setFloat("repeat_action_probability", 0.0)
     ale.loadROM(str(ale_py.roms.get_rom_path(game)))
     buttons = ale.getMinimalActionSet()
+    rng = np.random.default_rng(0)
+    counts = Counter[str]()
     for _ in range(20):
         for action in rng.integers(len(buttons), size=50):
             ale.act(buttons[action])
@@ -117,27 +131,72 @@ def colours_shown(game: str) -> list[str]:
     return [colour for colour, area in counts.most_common() if area > counts.total() / 1000]
 
 
-class NaturalBackground(gym.ObservationWrapper[np.ndarray, Any, np.ndarray]):
+def background_keys(game: str, visual: str, background: str | None) -> list[Colour]:
+    """The colours that a visual replaces: the background, then any that stands in for it just after a reset."""
+    keys = OWN_BACKGROUNDS.get(game, [])
+    if background is not None:
+        key = hex_colour(plain_name(background))
+        if key is None:
+            raise Refusal(f"background {background!r} is not a colour: give six hex digits, such as 000000")
+        keys = [key, *keys[1:]]
+    if visual == "plain":
+        return []
+    if not keys:
+        cause = "has no known background colour"
+    elif background and plain_name(background) not in colours_shown(game):
+        cause = f"shows no {background} to replace"
+    else:
+        return keys
+    raise Refusal(f"{game} {cause}: its commonest is --background {colours_shown(game)[0]}")
+
+
+class PaintedEmulator:
+    """Stands in for a game's emulator, since `AtariPreprocessing` has that fill its buffers, past every wrapper.
+
+    The game itself asks for its screen with no buffer, and still gets it plain.
+    """
+
+    def __init__(self, wrapper: "NaturalBackground") -> None:
+        self.wrapper = wrapper
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.wrapper.ale, name)
+
+    def getScreenRGB(self, buffer: np.ndarray | None = None) -> np.ndarray:
+        if buffer is None:
+            return self.wrapper.ale.getScreenRGB()
+        buffer[:] = self.wrapper.render()
+        return buffer
+
+    def getScreenGrayscale(self, buffer: np.ndarray | None = None) -> np.ndarray:
+        if buffer is None:
+            return self.wrapper.ale.getScreenGrayscale()
+        return cv2.cvtColor(self.wrapper.render(), cv2.COLOR_RGB2GRAY, buffer)
+
+
+class NaturalBackground(gym.ObservationWrapper[np.ndarray, Any, np.ndarray], gym.utils.RecordConstructorArgs):
     """Replaces the background of a raw ALE env. `background` is the game's own colour, for games not listed here."""
 
     def __init__(self, env: gym.Env[np.ndarray, Any], visual: str, background: str | None = None) -> None:
+        self.visual = visual_name(str(visual))
+        self.background = background
+        gym.utils.RecordConstructorArgs.__init__(self, visual=self.visual, background=background)
         super().__init__(env)
         game: Any = env.unwrapped
-        self.ale, self.visual = game.ale, visual_name(str(visual))
-        self.keys = OWN_BACKGROUNDS.get(game._game, [])
-        if background is not None:
-            if (key := hex_colour(plain_name(background))) is None:
-                raise Refusal(f"background {background!r} is not a colour: give six hex digits, such as 000000")
-            self.keys = [key, *self.keys[1:]]
-        if self.visual == "plain":
-            self.keys = []
-        elif not self.keys or (background and plain_name(background) not in colours_shown(game._game)):
-            cause = f"shows no {background} to replace" if background else "has no known background colour"
-            raise Refusal(f"{game._game} {cause}: its commonest is --background {colours_shown(game._game)[0]}")
+        self.ale: Any = game.ale.wrapper.ale if isinstance(game.ale, PaintedEmulator) else game.ale
+        if env.observation_space.shape != (*self.ale.getScreenDims(), 3):
+            raise Refusal("NaturalBackground needs the game's whole RGB screen: put it under the other wrappers")
+        self.keys = background_keys(game._game, self.visual, background)
         self.indices: dict[Colour, int] = {}
         self.clips = [] if self.visual in ("plain", "noise") else load_clips(self.visual)
-        self.is_one_colour = self.visual in ("plain", *COLOURS) or bool(hex_colour(self.visual))
+        self.is_one_colour = is_name(self.visual) and self.visual != "noise"
         self.rng = np.random.default_rng()  # apart from the game's, so that a visual never changes the play
+        if self.keys:
+            game.ale = PaintedEmulator(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As with Gymnasium's own games, a copy has the same settings and needs a reset."""
+        return type(self), (self.env, self.visual, self.background)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         if seed is not None:

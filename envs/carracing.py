@@ -14,7 +14,6 @@ from envs.renderer import Renderer
 
 ENV_ID = "CarRacing-v3"
 NEAR_ZOOM, FAR_ZOOM = 2.7, 1.0
-VIDEO_SIZE = 192
 
 # name: (background, grass patches)
 COLOURS: dict[str, tuple[Colour, Colour]] = {
@@ -100,11 +99,12 @@ def recolour(frames: np.ndarray, source: str, target: str) -> np.ndarray:
     return np.rint(frames + is_ground * change).clip(0, 255).astype(np.uint8)
 
 
-class CarRacing(gym.Env[np.ndarray, Any]):
+class CarRacing(gym.Env[np.ndarray, Any], gym.utils.EzPickle):
     """Gymnasium's discrete CarRacing under any visual and task. Observations are (frame_stack, size, size, 3)."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": FPS}  # noqa: RUF012
     race: Race | StockRace
+    video_size = 192  # of `render()`
 
     def __init__(
         self,
@@ -116,6 +116,7 @@ class CarRacing(gym.Env[np.ndarray, Any]):
         renderer: str = "opencv",
         render_mode: str | None = "rgb_array",
     ) -> None:
+        gym.utils.EzPickle.__init__(self, visual, task, size, frame_skip, frame_stack, renderer, render_mode)
         if renderer not in ("opencv", "gymnasium"):
             raise Refusal(f"unknown renderer {renderer!r}: use opencv or gymnasium")
         self.visual, self.task = visual_name(visual), TASKS[task_name(task)]
@@ -155,7 +156,7 @@ class CarRacing(gym.Env[np.ndarray, Any]):
         return np.array(self.stack), total, terminated, truncated, info
 
     def render(self) -> Any:
-        return self.draw(VIDEO_SIZE)
+        return self.draw(self.video_size)
 
     def draw(self, size: int) -> np.ndarray:
         if isinstance(self.race, StockRace):
@@ -180,13 +181,14 @@ def make_carracing(
     return env
 
 
-class PracticeLaps(gym.Wrapper[np.ndarray, Any, np.ndarray, Any]):
+class PracticeLaps(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.RecordConstructorArgs):
     """For training: gives up after `patience` frames with no new tile, and reports the finish as a truncation.
 
     Nothing in a frame shows that the lap is about to end, so the critic should value the finish like any other road.
     """
 
     def __init__(self, env: gym.Env[np.ndarray, Any], patience: int) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self, patience=patience)
         super().__init__(env)
         self.patience, self.last_tile = patience, 0
 

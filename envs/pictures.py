@@ -11,7 +11,6 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-import av
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence
 
@@ -31,13 +30,17 @@ def still_formats() -> list[str]:
 
 @cache
 def is_still(suffix: str) -> bool:
-    media_type = mimetypes.guess_type(f"file{suffix}")[0] or ""
-    return media_type.startswith("image/") or Image.registered_extensions().get(suffix.lower()) in still_formats()
+    """Python knows some images that Pillow cannot read, such as HEIC. Those are refused, not passed over."""
+    pillows = Image.MIME.get(Image.registered_extensions().get(suffix.lower(), ""), "")
+    pythons = mimetypes.guess_type(f"file{suffix}")[0] or ""
+    return pillows.startswith("image/") or pythons.startswith("image/")
 
 
 @cache
 def is_video(suffix: str) -> bool:
     """Whether FFmpeg would put video in a file of such a name."""
+    import av
+
     file = io.BytesIO()
     file.name = f"file{suffix}"
     try:
@@ -93,6 +96,8 @@ def blaming(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def open_video(path: Path) -> Iterator[tuple[Any, Any]]:
+    import av  # here, since it takes a tenth of a second and most commands need no video
+
     # FFmpeg gets an open file and no protocols, so neither a name nor a playlist can send it anywhere else.
     with open(os.open(path, os.O_RDONLY), "rb") as file:
         container = av.open(file, container_options={"protocol_whitelist": "none"}, metadata_errors="ignore")
@@ -126,7 +131,8 @@ def video_frames(path: Path) -> Iterator[np.ndarray]:
                 if frame.is_corrupt:
                     raise ValueError("it is damaged")
                 shown += 1
-                pixels = frame.to_ndarray(format="rgb24", interpolation="BICUBIC")
+                # Converted as OpenCV converts it, to the last bit.
+                pixels = frame.to_ndarray(format="bgr24", interpolation="BICUBIC")[..., ::-1]
                 yield np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
         # FFmpeg stops without an error where a half-copied file does.
         if not shown or seconds < stated_seconds(container, stream) - 2 / (stream.guessed_rate or 25):
@@ -136,7 +142,7 @@ def video_frames(path: Path) -> Iterator[np.ndarray]:
 def stated_seconds(container: Any, stream: Any) -> float:
     if container.format.name == "avi":  # FFmpeg scales an AVI's duration to what is left of the file
         return float(stream.frames * stream.time_base)
-    return (container.duration or 0) / av.time_base
+    return (container.duration or 0) / 1e6
 
 
 def read_frames(path: str | Path) -> Iterator[np.ndarray]:

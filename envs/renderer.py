@@ -47,7 +47,8 @@ def lawn(side: int, background: Colour, grass: Colour) -> np.ndarray:
     patch = GRASS_DIM * side / (2 * PLAYFIELD)
     stripes = np.sum([coverage(i * patch, (i + 1) * patch, side) for i in range(0, 40, 2)], axis=0, dtype=np.float32)
     shades = np.rint(np.linspace(background, grass, 256)).astype(np.uint8)
-    return shades[np.rint(255 * np.outer(stripes, stripes)).astype(np.uint8)]
+    kinds, kind_of_row = np.unique(stripes, return_inverse=True)  # most rows are alike
+    return shades[np.rint(255 * np.outer(kinds, stripes)).astype(np.uint8)][kind_of_row]
 
 
 def paint_map(polygons: list[Any], side: int, background: Colour, grass: Colour) -> np.ndarray:

@@ -1,11 +1,16 @@
 """Atari backgrounds and preprocessing, against the raw emulator."""
 
+import pickle
+
 import cv2
 import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium.utils.env_checker import check_env
 
 import envs
+from envs.atari import game_id
+from envs.backgrounds import colours_shown
 
 # Palette indices, which the code under test is never told.
 BACKGROUND_INDICES = {"Pong": (34, 228), "Boxing": (214,), "Breakout": (0,)}
@@ -155,3 +160,60 @@ def test_a_game_is_truncated_at_its_cap():
     env = envs.make_atari("Pong", noop_max=0, max_frames=48)
     env.reset(seed=0)
     assert [env.step(0)[2:4] for _ in range(10)] == [(False, False)] * 9 + [(False, True)]
+
+
+@pytest.mark.parametrize("grey", [False, True])
+def test_gymnasiums_preprocessing_sees_the_new_background(grey):
+    def frame(env):
+        env = gym.wrappers.AtariPreprocessing(env, noop_max=0, grayscale_obs=grey)
+        env.reset(seed=0)
+        return [env.step(0)[0] for _ in range(3)][-1]
+
+    ours, theirs = frame(envs.NaturalBackground(raw("Pong"), "green")), frame(raw("Pong"))
+    assert ours[40, 30].tolist() == (150 if grey else [0, 255, 0])
+    assert np.array_equal(ours[-3:], theirs[-3:]), "the wall"
+
+
+def test_a_background_over_preprocessed_frames_is_refused():
+    with pytest.raises(envs.Refusal, match="under the other wrappers"):
+        envs.NaturalBackground(gym.wrappers.AtariPreprocessing(raw("Pong")), "green")
+
+
+def test_the_colours_that_a_game_shows_are_the_same_in_every_process():
+    assert colours_shown.__wrapped__("pitfall") == colours_shown.__wrapped__("pitfall")
+
+
+def test_a_flickering_game_shows_its_rocks_and_its_ship_by_default():
+    def ship_and_rocks(**options):
+        env = envs.make_atari("Asteroids", size=160, frame_stack=1, noop_max=0, **options)
+        env.reset(seed=0)
+        frame = [env.step(0)[0] for _ in range(5)][-1][0, 15:]
+        ship = frame[55:75, 75:95].any()
+        frame[55:75, 75:95] = 0
+        return ship, frame.any()
+
+    assert ship_and_rocks() == (True, True)
+    assert sum(ship_and_rocks(max_pool=False)) == 1
+    assert not envs.make_atari("ALE/Pong-v5").max_pool
+
+
+def test_other_spellings_of_a_game_lead_to_that_game():
+    assert game_id("BreakoutDeterministic-v4") == "BreakoutNoFrameskip-v4"
+    with pytest.raises(envs.Refusal, match="such as BreakoutNoFrameskip-v4"):
+        game_id("GymV21/Breakout-ramDeterministic-v4")
+
+
+@pytest.mark.filterwarnings("ignore:.*different from the unwrapped")
+def test_a_game_passes_gymnasiums_checker():
+    check_env(envs.make_atari("Pong", "noise", size=16))
+
+
+def test_a_game_under_way_can_be_pickled_or_made_from_its_spec():
+    env = envs.EpisodicLife(envs.make_atari("Pong", "noise", size=20, crop=True, sticky_actions=0.5, grey=True))
+
+    def frames(env):
+        return [env.reset(seed=3)[0], *(env.step(2 + step % 2)[0] for step in range(20))]
+
+    expected = frames(env)
+    for twin in (pickle.loads(pickle.dumps(env)), gym.make(env.spec)):
+        assert np.array_equal(frames(twin), expected)

@@ -1,5 +1,7 @@
 """The CarRacing variations, against Gymnasium's own environment."""
 
+import pickle
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -41,6 +43,13 @@ def until_the_end(env, choose, seed=1):
 )
 def test_passes_gymnasiums_checker(visual, task):
     check_env(envs.make_carracing(visual, task, size=84, frame_skip=2, frame_stack=3))
+
+
+def test_a_race_under_way_can_be_pickled_or_made_from_its_spec():
+    env = envs.PracticeLaps(envs.make_carracing("red", "scrambled", size=20, frame_skip=3), patience=100)
+    expected = drive(env, 10)
+    for twin in (pickle.loads(pickle.dumps(env)), gym.make(env.spec)):
+        assert np.array_equal(drive(twin, 10), expected)
 
 
 def test_rewards_positions_and_endings_are_gymnasiums_to_the_last_bit():
