@@ -1,12 +1,13 @@
 """Two simulators of one race: Gymnasium's own, and a faster one that gives the same numbers to the last bit."""
 
 import math
-from types import SimpleNamespace
 from typing import Any
 
 import Box2D
 import numpy as np
 from gymnasium.envs.box2d import car_dynamics, car_racing
+
+from envs.track import survey
 
 DT = 1.0 / car_racing.FPS
 # What Gymnasium's actions (idle, right, left, gas, brake) ask for: steering angle, throttle, and whether to brake.
@@ -21,24 +22,6 @@ ROAD_GRIP = car_dynamics.FRICTION_LIMIT
 GRASS_GRIP = ROAD_GRIP * 0.6
 BRAKING = 15 * 0.8  # radians a second that a wheel loses in one frame
 WHEEL_CATEGORY = 0x0020
-
-
-def survey(rng: np.random.Generator) -> tuple[list[Any], list[Any], list[Any]]:
-    """Run Gymnasium's track generator against a dummy world. Returns the centre line, the tiles and all polygons."""
-    sketch = SimpleNamespace(
-        np_random=rng,
-        verbose=False,
-        road_color=102,
-        road_poly=[],
-        fd_tile=SimpleNamespace(shape=SimpleNamespace()),
-        world=SimpleNamespace(CreateStaticBody=lambda fixtures: SimpleNamespace(fixtures=[fixtures])),
-    )
-    while not car_racing.CarRacing._create_track(sketch):  # type: ignore[arg-type]
-        pass
-    for tile in sketch.road:
-        tile.userData = None  # each tile refers to itself, which would keep it until the next garbage collection
-    tiles = [corners for corners, colour in sketch.road_poly if not isinstance(colour, tuple)]  # the rest are kerbs
-    return sketch.track, tiles, sketch.road_poly
 
 
 class Tiles(Box2D.b2ContactListener):
@@ -74,7 +57,7 @@ class Race:
         # One body carries every tile, since each Box2D step visits every body. Only wheels touch the tiles.
         road, shape = self.world.CreateStaticBody(), Box2D.b2PolygonShape()
         sensor = Box2D.b2FixtureDef(shape=shape, isSensor=True, maskBits=WHEEL_CATEGORY)
-        for index, corners in enumerate(tiles):
+        for index, corners in enumerate(tiles.tolist()):
             shape.vertices = corners
             road.CreateFixture(sensor).userData = index
 
@@ -83,7 +66,9 @@ class Race:
             wheel.ClearUserData()  # a wheel that refers to itself through Box2D is never freed
             wheel.fixtures[0].userData = index
         self.hull = car.hull
-        self.wheels = [(wheel, wheel.joint) for wheel in car.wheels]
+        # These are views of Box2D's own memory, so they stay current. Asking for them at each frame is slow.
+        self.position, self.velocity = car.hull.position, car.hull.linearVelocity
+        self.wheels = [(wheel, wheel.joint, wheel.transform.q, wheel.linearVelocity) for wheel in car.wheels]
         self.spins = [0.0, 0.0, 0.0, 0.0]
         self.throttle = self.time = self.paid = 0.0
         self.roll(*CONTROLS[0])
@@ -101,8 +86,7 @@ class Race:
         self.roll(*CONTROLS[action])
         self.tiles.reward -= 0.1
         reward, self.paid = self.tiles.reward - self.paid, self.tiles.reward
-        position = self.hull.position
-        if abs(position.x) > car_racing.PLAYFIELD or abs(position.y) > car_racing.PLAYFIELD:
+        if abs(self.position.x) > car_racing.PLAYFIELD or abs(self.position.y) > car_racing.PLAYFIELD:
             return -100.0, True
         return reward, False
 
@@ -111,7 +95,7 @@ class Race:
         rise = throttle - self.throttle
         self.throttle += 0.1 if rise > 0.1 else rise
         spins, on_road = self.spins, self.tiles.under_wheel
-        for index, (wheel, joint) in enumerate(self.wheels):
+        for index, (wheel, joint, axle, velocity) in enumerate(self.wheels):
             spin = spins[index]
             if index < 2:  # the front wheels steer and the rear wheels drive
                 turn = 50.0 * (steering - joint.angle)
@@ -123,8 +107,8 @@ class Race:
                 spin -= math.copysign(min(BRAKING, abs(spin)), spin)
 
             # A tyre pushes against its slip, along and across itself, as hard as its grip allows.
-            axle, velocity = wheel.GetWorldVector((1.0, 0.0)), wheel.linearVelocity
-            cos, sin, vx, vy = axle.x, axle.y, velocity.x, velocity.y
+            cos, sin = axle.c, axle.s
+            vx, vy = velocity.x, velocity.y
             along = (spin * RADIUS - (cos * vy - sin * vx)) * STIFFNESS
             across = -(cos * vx + sin * vy) * STIFFNESS
             force = math.sqrt(along * along + across * across)

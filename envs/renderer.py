@@ -24,6 +24,7 @@ DASHBOARD_Y = WINDOW_H * 7 // 8
 WHITE, BLUE, VIOLET, GREEN, RED = (255, 255, 255), (0, 0, 255), (51, 0, 255), (0, 255, 0), (255, 0, 0)
 WHEEL_GAUGES = ((175, BLUE), (200, BLUE), (225, VIOLET), (250, VIOLET))
 FINE = 4  # polygons are filled this many times too large and averaged down, which smooths their edges
+PRODUCTS = np.rint(np.outer(range(256), range(256)) / 255).astype(np.uint8)  # of two levels, as a level
 SHIFT = 4  # fractional bits in the coordinates that OpenCV's fills take
 
 
@@ -43,15 +44,15 @@ def halve(image: np.ndarray) -> np.ndarray:
 
 @lru_cache(maxsize=8)
 def lawn(side: int, background: Colour, grass: Colour) -> np.ndarray:
-    """The whole playfield without a track."""
+    """The whole playfield without a track. Maps have a fourth, unused channel, with which OpenCV is faster."""
     patch = GRASS_DIM * side / (2 * PLAYFIELD)
     stripes = np.sum([coverage(i * patch, (i + 1) * patch, side) for i in range(0, 40, 2)], axis=0, dtype=np.float32)
-    shades = np.rint(np.linspace(background, grass, 256)).astype(np.uint8)
+    shades = np.rint(np.linspace((*background, 0), (*grass, 0), 256)).astype(np.uint8)
     kinds, kind_of_row = np.unique(stripes, return_inverse=True)  # most rows are alike
     return shades[np.rint(255 * np.outer(kinds, stripes)).astype(np.uint8)][kind_of_row]
 
 
-def paint_map(polygons: list[Any], side: int, background: Colour, grass: Colour) -> np.ndarray:
+def paint_map(polygons: list[tuple[np.ndarray, Colour]], side: int, background: Colour, grass: Colour) -> np.ndarray:
     """The playfield with the road and the kerbs on it, `side` pixels square."""
     corners = (np.array([corners for corners, _ in polygons]) + PLAYFIELD) * (side / (2 * PLAYFIELD))
     low = np.floor(corners.min(axis=(0, 1))).astype(int).clip(0)
@@ -60,14 +61,14 @@ def paint_map(polygons: list[Any], side: int, background: Colour, grass: Colour)
     circuit = field[low[1] : high[1], low[0] : high[0]]
     large = cv2.resize(circuit, None, fx=2, fy=2, interpolation=cv2.INTER_NEAREST)
     for quad, (_, colour) in zip(fixed_point((corners - low) * 2), polygons, strict=True):
-        cv2.fillConvexPoly(large, quad, colour if isinstance(colour, tuple) else [int(colour)] * 3, shift=SHIFT)
+        cv2.fillConvexPoly(large, quad, colour, cv2.LINE_8, SHIFT)
     circuit[:] = halve(large)
     return field
 
 
 @lru_cache(maxsize=512)
 def car_sprite(size: int, zoom: float) -> tuple[tuple[slice, slice], np.ndarray, np.ndarray]:
-    """Where the car sits in a frame, how much of the ground shows through it, and its own colours."""
+    """Where the car sits in a frame, the rows of `PRODUCTS` that dim the ground under it, and its own colours."""
     parts: list[tuple[Any, Colour]] = []
     outline = np.array([(-1, 1), (1, 1), (1, -1), (-1, -1)]) * (car_dynamics.WHEEL_W, car_dynamics.WHEEL_R)
     parts += [(outline + centre, (10, 10, 10)) for centre in car_dynamics.WHEELPOS]  # black, with a grey tread
@@ -83,7 +84,7 @@ def car_sprite(size: int, zoom: float) -> tuple[tuple[slice, slice], np.ndarray,
         cv2.fillPoly(large, [fixed_point((shape - low) * fine)], (*colour, 255), shift=SHIFT)
     sprite = cv2.resize(large, (width, height), interpolation=cv2.INTER_AREA)
     place = np.s_[low[1] : low[1] + height, low[0] : low[0] + width]
-    return place, 255 - sprite[..., [3, 3, 3]], sprite[..., :3].copy()
+    return place, 256 * (255 - sprite[..., [3, 3, 3]].astype(np.intp, order="C")), sprite[..., :3].copy()
 
 
 def dashboard_layer(size: int, left: int, top: int, shape: np.ndarray, colour: Colour) -> np.ndarray:
@@ -133,6 +134,7 @@ class Renderer:
             self.maps.append(halve(self.maps[-1]))
         self.ground_rows = math.ceil(size * 7 / 8)
         self.camera = np.empty((2, 3))
+        self.view = np.zeros((size, size, 4), np.uint8)  # the dashboard's rows stay black
 
     def draw(self) -> np.ndarray:
         race, size = self.race, self.size
@@ -145,7 +147,7 @@ class Renderer:
             del self.maps[1:]
 
         # The camera takes a frame pixel to a map pixel. It follows the car, which points up.
-        position, angle = race.hull.position, race.hull.angle
+        position, angle = race.position, race.hull.angle
         density = len(ground) / (2 * PLAYFIELD)
         cos, sin = math.cos(angle) * density / zoom, math.sin(angle) * density / zoom
         wide, high = WINDOW_W / size, WINDOW_H / size
@@ -154,21 +156,20 @@ class Renderer:
             cos * wide, sin * high, cos * right + sin * down + (position.x + PLAYFIELD) * density - 0.5,
             sin * wide, -cos * high, sin * right - cos * down + (position.y + PLAYFIELD) * density - 0.5,
         )  # fmt: skip
-        frame = np.zeros((size, size, 3), np.uint8)
         rows = self.ground_rows
-        cv2.warpAffine(ground, self.camera, (size, rows), frame[:rows], cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
+        cv2.warpAffine(ground, self.camera, (size, rows), self.view[:rows], cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
+        frame = cv2.cvtColor(self.view, cv2.COLOR_RGBA2RGB)
         if size % 8:  # the dashboard's edge falls inside a row
             frame[rows - 1] = frame[rows - 1] * (size * 7 / 8 % 1)
 
         place, through, car = car_sprite(size, zoom)
-        under = frame[place]
-        cv2.add(cv2.multiply(under, through, scale=1 / 255), car, under)
+        frame[place] = PRODUCTS.take(through + frame[place]) + car
         self.draw_dashboard(frame[size * 7 // 8 :])
         return frame
 
     def draw_dashboard(self, dashboard: np.ndarray) -> None:
         race, size = self.race, self.size
-        speed, steering, yaw = race.hull.linearVelocity.length, race.wheels[0][1].angle, race.hull.angularVelocity
+        speed, steering, yaw = race.velocity.length, race.wheels[0][1].angle, race.hull.angularVelocity
         dashboard += score_digits(size, round(race.score))
         if speed > 1e-4:
             dashboard += gauge(size, 125, 150, int(780 - 0.4 * speed), 780, WHITE)

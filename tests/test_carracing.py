@@ -8,6 +8,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import envs
+from envs.track import survey
 
 GAS = 3
 LAP_SEED = 8  # a track on which the scripted driver touches every tile
@@ -68,6 +69,21 @@ def test_rewards_positions_and_endings_are_gymnasiums_to_the_last_bit():
             done = outcome[1] or outcome[2]
         endings.add(outcome[3].get("lap_finished", "time limit"))
     assert endings == {"time limit", True, False}
+
+
+def test_tracks_and_kerbs_are_gymnasiums_to_the_last_bit():
+    theirs = stock().unwrapped
+    theirs.reset(seed=0)
+    rng = np.random.default_rng()
+    rng.bit_generator.state = theirs.np_random.bit_generator.state
+    for _ in range(60):
+        track = survey(rng)
+        theirs.reset()
+        assert track.centre == theirs.track
+        assert np.array_equal([corners for corners, _ in track.polygons], [corners for corners, _ in theirs.road_poly])
+        untouched = np.s_[6:-6]  # Gymnasium repaints the tiles that the car starts on
+        colours = np.int_([colour for _, colour in theirs.road_poly[untouched]])
+        assert np.array_equal([colour for _, colour in track.polygons[untouched]], colours)
 
 
 def test_the_reference_renderer_is_gymnasiums_pixel_for_pixel():
