@@ -1,4 +1,4 @@
-"""Atari games with the usual preprocessing, in colour."""
+"""Atari games with the usual preprocessing, in colour unless asked otherwise."""
 
 import re
 from difflib import get_close_matches
@@ -74,9 +74,12 @@ class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.RecordC
         self.ale = env.ale
         self.screen = env.render
         self.buttons = game.ale.getMinimalActionSet()
-        self.shrinker = Shrinker(env, PLAYFIELDS.get(game._game, np.s_[:]) if crop else np.s_[:], size, grey)
-        self.frame_skip, self.frame_stack = frame_skip, frame_stack
-        self.max_pool, self.noop_max = max_pool, noop_max
+        rows = PLAYFIELDS[game._game] if crop and game._game in PLAYFIELDS else slice(None)
+        self.shrinker = Shrinker(env, rows, size, grey)
+        self.frame_skip = frame_skip
+        self.frame_stack = frame_stack
+        self.max_pool = max_pool
+        self.noop_max = noop_max
         self.observation_space = gym.spaces.Box(0, 255, (frame_stack, size, size, 1 if grey else 3), np.uint8)
         self.metadata = {**env.metadata, "render_modes": ["rgb_array"], "render_fps": 60 / frame_skip}
 
@@ -87,22 +90,24 @@ class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.RecordC
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         self.env.reset(seed=seed, options=options)
         self.hold(ale_py.Action.NOOP, self.np_random.integers(self.noop_max + 1))
-        self.unpaid = self.serve()
+        self.unpaid = self.serve()  # a reset has no reward, so the first step pays it
         self.lives = self.ale.lives()
         self.stack = [self.shrinker.look()] * self.frame_stack
         return np.array(self.stack), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         button = self.buttons[action]
-        reward, self.unpaid = self.unpaid + self.hold(button, self.frame_skip - 1), 0.0
+        reward = self.unpaid + self.hold(button, self.frame_skip - 1)
+        self.unpaid = 0.0
         before = self.screen() if self.max_pool else None
         reward += self.hold(button, 1)
         frame = self.shrinker.look() if before is None else self.shrinker.shrink(np.maximum(before, self.screen()))
         self.stack = [*self.stack[1:], frame]
 
-        terminated, truncated = self.ale.game_over(with_truncation=False), self.ale.game_truncated()
-        lives, self.lives = self.lives, self.ale.lives()
-        life_lost = self.lives < lives and not terminated
+        terminated = self.ale.game_over(with_truncation=False)
+        truncated = self.ale.game_truncated()
+        life_lost = self.ale.lives() < self.lives and not terminated
+        self.lives = self.ale.lives()
         if life_lost:
             reward += self.serve()
         return np.array(self.stack), reward, terminated, truncated, {"life_lost": life_lost}
@@ -129,7 +134,8 @@ class EpisodicLife(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.Reco
         return type(self), (self.env,)  # a copy has no game to carry on with
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        observation, self.carry_on = self.carry_on, None
+        observation = self.carry_on
+        self.carry_on = None
         if observation is None or seed is not None:
             return self.env.reset(seed=seed, options=options)
         return observation, {}

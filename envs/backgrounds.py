@@ -35,7 +35,8 @@ class Decoded:
     """A background's frames at the screen's size, in a file that other processes can map. Clips stop at `ends`."""
 
     def __init__(self, file: BinaryIO, ends: list[int]) -> None:
-        self.file, self.ends = file, ends
+        self.file = file
+        self.ends = ends
         frames = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
         self.clips = np.split(frames.reshape(-1, HEIGHT, WIDTH, 3), ends[:-1])
 
@@ -211,7 +212,8 @@ class NaturalBackground(gym.ObservationWrapper[np.ndarray, Any, np.ndarray], gym
         for key in self.keys if frame < 4 else self.keys[:1]:
             screen = self.ale.getScreen()  # palette indices, which are far quicker to compare than colours
             if key not in self.indices:
-                if not len(found := screen[(observation == key).all(axis=-1)]):
+                found = screen[(observation == key).all(axis=-1)]
+                if not len(found):
                     continue
                 self.indices[key] = found[0]
             if self.clips:

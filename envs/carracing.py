@@ -71,14 +71,16 @@ def look(visual: str, episode: int = 0) -> tuple[Colour, Colour, float]:
     if background := hex_colour(colour):
         # As in the named colours, the patches differ by 26 in the strongest channel.
         top = max(background)
-        red, green, blue = (level + (26 if top < 230 else -26) * (level == top) for level in background)
+        patch = top + 26 if top < 230 else top - 26
+        red, green, blue = (patch if level == top else level for level in background)
         return background, (red, green, blue), zoom
     return *COLOURS[colour], zoom
 
 
 def recolour(frames: np.ndarray, source: str, target: str) -> np.ndarray:
     """Repaint the ground of frames in pixel space, blending where a pixel is partly road."""
-    (old_background, old_grass, old_zoom), (background, grass, zoom) = look(source), look(target)
+    old_background, old_grass, old_zoom = look(source)
+    background, grass, zoom = look(target)
     road = np.float32(104)
     old = np.array([old_background, old_grass], np.float32) - road
     if old_zoom != zoom or "multicolor" in source + target or np.ptp(old_background) < 32:
@@ -119,9 +121,13 @@ class CarRacing(gym.Env[np.ndarray, Any], gym.utils.EzPickle):
         gym.utils.EzPickle.__init__(self, visual, task, size, frame_skip, frame_stack, renderer, render_mode)
         if renderer not in ("opencv", "gymnasium"):
             raise Refusal(f"unknown renderer {renderer!r}: use opencv or gymnasium")
-        self.visual, self.task = visual_name(visual), TASKS[task_name(task)]
-        self.size, self.frame_skip, self.frame_stack = size, frame_skip, frame_stack
-        self.renderer, self.render_mode = renderer, render_mode
+        self.visual = visual_name(visual)
+        self.task = TASKS[task_name(task)]
+        self.size = size
+        self.frame_skip = frame_skip
+        self.frame_stack = frame_stack
+        self.renderer = renderer
+        self.render_mode = render_mode
         self.metadata = {**self.metadata, "render_fps": FPS / frame_skip}
         self.observation_space = gym.spaces.Box(0, 255, (frame_stack, size, size, 3), np.uint8)
         self.action_space = gym.spaces.Discrete(len(self.task.actions))
@@ -140,14 +146,16 @@ class CarRacing(gym.Env[np.ndarray, Any], gym.utils.EzPickle):
         race, task = self.race, self.task
         if not 0 <= action < len(task.actions):
             raise gym.error.InvalidAction(f"action {action} is not in {self.action_space}")
-        total, info = 0.0, {}
+        total = 0.0
+        info = {}
         for _ in range(self.frame_skip):
             reward, failed = race.advance(task.actions[action])
             if task.speed_limit < math.inf and race.hull.linearVelocity.length > task.speed_limit:
                 reward, failed = -100.0, True
             total += reward if failed else reward + (0.1 - task.frame_cost)  # the race has charged 0.1
             self.frame += 1
-            terminated, truncated = failed or not race.tiles_left, self.frame >= task.frames
+            terminated = failed or not race.tiles_left
+            truncated = self.frame >= task.frames
             if terminated:
                 info["lap_finished"] = not failed
             if terminated or truncated:
@@ -190,7 +198,8 @@ class PracticeLaps(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.Reco
     def __init__(self, env: gym.Env[np.ndarray, Any], patience: int) -> None:
         gym.utils.RecordConstructorArgs.__init__(self, patience=patience)
         super().__init__(env)
-        self.patience, self.last_tile = patience, 0
+        self.patience = patience
+        self.last_tile = 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         self.last_tile = 0
@@ -210,7 +219,8 @@ class PracticeLaps(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.Reco
 def follow_track(env: gym.Env[np.ndarray, Any], speed: float) -> int:
     """A scripted driver for collecting anchors. Unlike an agent, it reads the simulator."""
     game: Any = env.unwrapped
-    hull, centre = game.race.hull, np.array(game.race.track)[:, 2:]
+    hull = game.race.hull
+    centre = np.array(game.race.track)[:, 2:]
     nearest = int(np.argmin(((centre - tuple(hull.position)) ** 2).sum(axis=1)))
     now = hull.linearVelocity.length
     near, far = (hull.GetLocalPoint(tuple(centre[(nearest + ahead) % len(centre)])) for ahead in (4, 4 + int(now / 7)))

@@ -31,7 +31,7 @@ def usable_cores() -> int:
 
 
 def shared_file() -> BinaryIO:
-    """A file with no name, which goes when its last user does. On Linux it needs no room on a disk or in /dev/shm."""
-    if sys.platform == "linux":
+    """A file with no name, which goes when its last user does. It needs no room in /dev/shm, which is often small."""
+    if hasattr(os, "memfd_create"):  # not on macOS, nor in a Python that was built for an old glibc
         return open(os.memfd_create("envs"), "r+b")
     return tempfile.TemporaryFile()

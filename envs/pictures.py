@@ -120,7 +120,8 @@ def still_frames(path: Path) -> Iterator[np.ndarray]:
 
 def video_frames(path: Path) -> Iterator[np.ndarray]:
     with open_video(path) as (container, stream):
-        seconds, shown = 0.0, 0
+        seconds = 0.0
+        shown = 0
         for packet in container.demux():
             if packet.is_corrupt:
                 raise ValueError("it is damaged or cut short")

@@ -55,7 +55,8 @@ class Race:
         self.world.continuousPhysics = False  # nothing here collides
 
         # One body carries every tile, since each Box2D step visits every body. Only wheels touch the tiles.
-        road, shape = self.world.CreateStaticBody(), Box2D.b2PolygonShape()
+        road = self.world.CreateStaticBody()
+        shape = Box2D.b2PolygonShape()
         sensor = Box2D.b2FixtureDef(shape=shape, isSensor=True, maskBits=WHEEL_CATEGORY)
         for index, corners in enumerate(tiles.tolist()):
             shape.vertices = corners
@@ -67,7 +68,8 @@ class Race:
             wheel.fixtures[0].userData = index
         self.hull = car.hull
         # These are views of Box2D's own memory, so they stay current. Asking for them at each frame is slow.
-        self.position, self.velocity = car.hull.position, car.hull.linearVelocity
+        self.position = car.hull.position
+        self.velocity = car.hull.linearVelocity
         self.wheels = [(wheel, wheel.joint, wheel.transform.q, wheel.linearVelocity) for wheel in car.wheels]
         self.spins = [0.0, 0.0, 0.0, 0.0]
         self.throttle = self.time = self.paid = 0.0
@@ -85,7 +87,8 @@ class Race:
         """Play one frame. Returns its reward, and whether the car has left the playfield."""
         self.roll(*CONTROLS[action])
         self.tiles.reward -= 0.1
-        reward, self.paid = self.tiles.reward - self.paid, self.tiles.reward
+        reward = self.tiles.reward - self.paid
+        self.paid = self.tiles.reward
         if abs(self.position.x) > car_racing.PLAYFIELD or abs(self.position.y) > car_racing.PLAYFIELD:
             return -100.0, True
         return reward, False

@@ -126,7 +126,9 @@ class Renderer:
     """Draws one race, under one look, at one size."""
 
     def __init__(self, race: Race, size: int, background: Colour, grass: Colour, zoom: float) -> None:
-        self.race, self.size, self.zoom = race, size, zoom
+        self.race = race
+        self.size = size
+        self.zoom = zoom
         # About one map pixel to a frame pixel, then halved again and again for the opening zoom.
         side = 32 * math.ceil(2 * PLAYFIELD * zoom * SCALE * size / WINDOW_H / 32)
         self.maps = [paint_map(race.polygons, side, background, grass)]
@@ -169,7 +171,9 @@ class Renderer:
 
     def draw_dashboard(self, dashboard: np.ndarray) -> None:
         race, size = self.race, self.size
-        speed, steering, yaw = race.velocity.length, race.wheels[0][1].angle, race.hull.angularVelocity
+        speed = race.velocity.length
+        steering = race.wheels[0][1].angle
+        yaw = race.hull.angularVelocity
         dashboard += score_digits(size, round(race.score))
         if speed > 1e-4:
             dashboard += gauge(size, 125, 150, int(780 - 0.4 * speed), 780, WHITE)

@@ -15,7 +15,10 @@ class Shrinker:
     """Most rows of a screen have been seen before. So on a background of one colour, only new bands are shrunk."""
 
     def __init__(self, env: NaturalBackground, rows: slice, size: int, grey: bool = False) -> None:
-        self.env, self.rows, self.size, self.grey = env, rows, size, grey
+        self.env = env
+        self.rows = rows
+        self.size = size
+        self.grey = grey
         self.height, self.width = env.ale.getScreen()[rows].shape
         enlarges = size > min(self.height, self.width)  # which blends across bands
         self.in_bands = env.is_one_colour and not enlarges and not grey
@@ -23,9 +26,6 @@ class Shrinker:
         self.layout = f"{self.height * self.width // count}s" * count
         self.shrunk: dict[bytes, bytes] = {}
         self.palette = np.zeros(256, np.int32)  # RGBA for each of the emulator's indices; 0 until it has been seen
-
-    def reset(self) -> None:
-        self.shrunk.clear()
 
     def shrink(self, screen: np.ndarray) -> np.ndarray:
         if self.grey:  # in the order that Stable-Baselines3 and CleanRL keep, whose agents expect that very frame
@@ -46,12 +46,18 @@ class Shrinker:
         screen = self.env.ale.getScreen()
         bands = struct.unpack(self.layout, screen[self.rows])
         if len(self.shrunk) > MAX_BANDS:
-            self.reset()
-        if new := [band for band in bands if band not in self.shrunk]:
-            indices = np.frombuffer(b"".join(new), np.uint8).reshape(-1, self.width)
-            if cv2.countNonZero(colours := cv2.LUT(indices, self.palette)) < colours.size:
-                self.palette[screen] = cv2.cvtColor(self.env.render(), cv2.COLOR_RGB2RGBA).view(np.int32)[..., 0]
-                colours = cv2.LUT(indices, self.palette)
-            rows = cv2.cvtColor(self.shrink_rows(colours.view(np.uint8).reshape(-1, self.width, 4)), cv2.COLOR_RGBA2RGB)
-            self.shrunk.update(zip(new, map(bytes, rows.reshape(len(new), -1)), strict=True))
+            self.shrunk.clear()
+        new = [band for band in bands if band not in self.shrunk]
+        if new:
+            self.shrink_bands(new, screen)
         return np.ndarray((self.size, self.size, 3), np.uint8, b"".join([self.shrunk[band] for band in bands]))
+
+    def shrink_bands(self, bands: list[bytes], screen: np.ndarray) -> None:
+        indices = np.frombuffer(b"".join(bands), np.uint8).reshape(-1, self.width)
+        colours = cv2.LUT(indices, self.palette)
+        if cv2.countNonZero(colours) < colours.size:  # an index that has not been seen before
+            self.palette[screen] = cv2.cvtColor(self.env.render(), cv2.COLOR_RGB2RGBA).view(np.int32)[..., 0]
+            colours = cv2.LUT(indices, self.palette)
+        rgba = self.shrink_rows(colours.view(np.uint8).reshape(-1, self.width, 4))
+        rgb = cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB).reshape(len(bands), -1)
+        self.shrunk.update(zip(bands, map(bytes, rgb), strict=True))

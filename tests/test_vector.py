@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import types
 from pathlib import Path
 
 import gymnasium as gym
@@ -15,7 +16,6 @@ import envs
 from envs import carracing, machine
 
 SETUP = envs.Setup("CarRacing-v3", "green", size=24, frame_skip=8, frame_stack=2)
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def echo():
@@ -84,6 +84,14 @@ def test_an_error_in_a_worker_comes_with_its_own_traceback():
     assert 'in step\n    raise ConnectionError("the game is broken")' in str(failure.value)
 
 
+def test_a_module_that_a_worker_cannot_import_is_named(monkeypatch):
+    module = types.ModuleType("only_here")
+    module.Echo = echo()
+    monkeypatch.setitem(sys.modules, "only_here", module)
+    with pytest.raises(RuntimeError, match="No module named 'only_here'"):
+        envs.VectorEnv(lambda: module.Echo(), [1, 2], (1,), 2)
+
+
 def test_a_refusal_in_a_worker_stays_one_line_and_leaves_nothing_running():
     others = psutil.Process().children()
     with pytest.raises(envs.Refusal, match=r"^an unlucky seed: choose another$"):
@@ -101,7 +109,7 @@ def test_a_scripts_edits_of_tasks_and_colours_reach_the_workers(monkeypatch):
         assert np.array_equal(*games.observations)
 
 
-@linux_only
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="finds the shared files by name")
 def test_workers_map_one_copy_of_a_background_and_nothing_in_dev_shm():
     Image.new("RGB", (8, 8), (1, 2, 250)).save("sky.png")
     with envs.VectorEnv(lambda: envs.make_atari("Pong", "sky.png", 16), [1, 2], (4, 16, 16, 3), 2) as games:
@@ -131,7 +139,7 @@ def test_cpu_quotas_are_read_from_either_kind_of_cgroup(tmp_path, membership, fi
     assert list(machine.cpu_quotas(tmp_path)) == quotas
 
 
-@linux_only
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has cgroups")
 @pytest.mark.parametrize(("quotas", "cores"), [([], 64), ([8, 1.5], 2), ([0.2], 1), ([100], 64)])
 def test_a_quota_limits_the_usable_cores(monkeypatch, quotas, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
