@@ -2,7 +2,7 @@
 
 import re
 from difflib import get_close_matches
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import ale_py
@@ -25,14 +25,26 @@ def short_name(env_id: str) -> str:
     return re.sub(r"^ale/|(noframeskip|deterministic)?-v[045]$|[_ ]", "", env_id.strip().lower())
 
 
-def game_id(env_id: str) -> str:
-    """The one spelling of a game: `pong` and `ALE/Pong-v5` are `PongNoFrameskip-v4`, so nothing skips twice."""
-    games = {
+@cache
+def known_games() -> dict[str, str]:
+    return {
         short_name(known): known
         for ending in ("-v5", "NoFrameskip-v4")  # some games have only the first
         for known, spec in gym.registry.items()
         if known.endswith(ending) and "ale_py" in str(spec.entry_point)
     }
+
+
+def is_game(env_id: str) -> bool:
+    """Whether an id names an Atari game. A user's own env may be called `Adventure-v0` too."""
+    if env_id in gym.registry and "ale_py" not in str(gym.registry[env_id].entry_point):
+        return False
+    return short_name(env_id) in known_games()
+
+
+def game_id(env_id: str) -> str:
+    """The one spelling of a game: `pong` and `ALE/Pong-v5` are `PongNoFrameskip-v4`, so nothing skips twice."""
+    games = known_games()
     name = short_name(env_id)
     if name not in games:
         nearest = get_close_matches(name, games) or [known for known in games if known in name] or ["pong"]

@@ -9,7 +9,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import envs
-from envs.atari import game_id
+from envs.atari import game_id, is_game
 from envs.backgrounds import colours_shown
 
 # Palette indices, which the code under test is never told.
@@ -201,6 +201,12 @@ def test_other_spellings_of_a_game_lead_to_that_game():
     assert game_id("BreakoutDeterministic-v4") == "BreakoutNoFrameskip-v4"
     with pytest.raises(envs.Refusal, match="such as BreakoutNoFrameskip-v4"):
         game_id("GymV21/Breakout-ramDeterministic-v4")
+
+
+def test_other_envs_are_not_taken_for_games(monkeypatch):
+    monkeypatch.setitem(gym.registry, "Surround-v0", gym.envs.registration.EnvSpec("Surround-v0", "mine:Surround"))
+    assert all(map(is_game, ["pong", "ALE/Surround-v5", "Space Invaders"]))
+    assert not any(map(is_game, ["Surround-v0", "Blackjack-v1", "my_game:Pong-v0"]))
 
 
 @pytest.mark.filterwarnings("ignore:.*different from the unwrapped")
