@@ -1,34 +1,36 @@
 """Join encoders to controllers with no further RL, play the results, and write their scores.
 
-    python stitch_eval.py --encoders runs/green runs/red --controllers runs/green runs/red --anchors anchors/a.npz
-    python stitch_eval.py --encoders runs/green --controllers runs/red_slow --anchors anchors/a.npz \\
-        --methods naive svd kernel --episodes 10 --out scores.csv --video methods.gif
+    python stitch_eval.py --encoders runs/red --controllers runs/green --baselines --video stitched.mp4
+    python stitch_eval.py --encoders runs/green runs/red --controllers runs/green runs/red \\
+        --anchors anchors/a.npz --methods naive svd kernel --episodes 10 --out scores.csv
+    python stitch_eval.py --controllers runs/green
 
-Run the same command again to continue it.
+Run the same command again to continue it. From Python, import `load_agent` and `stitch`.
 """
 
 import contextlib
 import copy
 import csv
-import fcntl
 import hashlib
-import importlib.util
+import importlib
 import inspect
 import io
 import itertools
 import json
 import math
+import operator
 import os
 import re
 import shlex
 import sys
-import zipfile
+import textwrap
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, field, fields, make_dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 import numpy as np
 import torch
@@ -38,99 +40,77 @@ from torch.nn import functional as F
 from tqdm import tqdm
 
 import envs
-from envs import Refusal
-
-FORMAT_VERSION = 1
-MAX_BYTES = 16 * 2**30  # for any one file or buffer
-MAX_PANELS = 24
-PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
-UNPAIRED_STEPS, MAX_UNPAIRED_STEPS = 8000, 100_000
+from envs import Refusal, files
 
 
 @dataclass
-class Stitching:
-    """What to join, and how."""
-
+class Args:
+    # What to join, and how
     encoders: list[str] = field(default_factory=list)
     """run directories or agent files, or untrained:VISUAL for a freshly initialised encoder"""
     controllers: list[str] = field(default_factory=list)
-    """run directories or agent files; each meets every encoder"""
+    """run directories or agent files; each meets every encoder, or plays alone if there is none"""
     anchors: str | None = None
-    """a file from collect_anchors.py that holds both agents' visuals, or both agents' unpaired play"""
+    """a file from collect_anchors.py; without one, each controller drives the anchors that its maps need"""
     methods: list[str] = field(default_factory=lambda: ["default"])
     """naive, relative, svd, ridge, kernel, tuned, unpaired, or default: relative for such heads, else the best map"""
+    baselines: bool = False
+    """add the controller's own score, naive, and an untrained encoder"""
     num_anchors: list[int] = field(default_factory=list)
     """how many anchors a map may use, from the start of the file; by default all"""
+
+    # The maps' settings. One that you add gets a column in the scores, and is a keyword of `stitch`.
     svd_scaling: Literal["none", "center", "standard"] = "none"
     """what svd does to the latents first; the paper does nothing"""
     kernel_features: int = 2048
     """random features that kernel adds to the latent"""
     seed: int = 0
-    """seeds those features, untrained encoders, and the play that unpaired records for itself"""
-    script: list[str] = field(default_factory=list)
-    """copied trainers whose agents have layers of their own; their code is run"""
+    """seeds those features, untrained encoders, and whatever is recorded here"""
 
-
-@dataclass
-class Playing:
-    """How to score the stitched agents."""
-
+    # How to score
     episodes: int = 10
     """episodes for each stitched agent; 0 only reports action agreement and CKA"""
     first_episode_seed: int = 1
     """episodes take consecutive seeds; report those below 100,000 and tune on those above"""
     actions: Literal["greedy", "sampled"] | None = None
-    """by default greedy for CarRacing and sampled for Atari"""
+    """by default sampled for Atari, and greedy for the rest"""
     play_visuals: list[str] = field(default_factory=list)
     """visuals to play under; by default the encoder's own"""
-    renderer: Literal["opencv", "gymnasium"] = "opencv"
-    """CarRacing: `gymnasium` is the stock simulator and drawing, which is far slower"""
+    renderer: Literal["opencv", "gymnasium"] | None = None
+    """CarRacing: `gymnasium` is the stock simulator and drawing, which is far slower; by default the encoder's"""
     sticky_actions: float | None = None
     """Atari: by default as the controller was trained"""
+    background: str | None = None
+    """Atari: the colour that a visual replaces, in six hex digits; by default as the agents were trained"""
     max_steps: int | None = None
     """cut episodes after this many actions, and mark them as capped"""
-    background: str | None = field(default=None, kw_only=True)
-    """Atari: the colour that a visual replaces, in six hex digits; by default as the agents were trained"""
 
-
-@dataclass
-class Running:
-    """Where to run, and what to write."""
-
+    # What to write, and where to run
     out: str = "scores.csv"
-    """gains a row for each episode; rows that it already has are not played again"""
+    """gains a row for each episode; episodes that it already has are not played again"""
     video: str | None = None
-    """a .gif or .webm of the first episode, with a row for each pair and a column for each method"""
+    """a .gif, .mp4 or .webm of the first episode, with a row for each pair and a column for each method"""
     save_agent: str | None = None
     """a directory or .pt file for the stitched agent, when there is just one"""
+    script: list[str] = field(default_factory=list)
+    """files or modules to run first: a copied trainer with layers of its own, or one that registers an env"""
     device: str = "auto"
-    """cpu, cuda, cuda:N, or auto for the GPU if there is one"""
+    """cpu, cuda, cuda:N, or auto for a CUDA GPU if there is one"""
     torch_threads: int = 1
-    """torch's CPU threads"""
+    """torch's CPU threads; more change the rounding"""
     track: bool = False
     """log to Weights & Biases; always on under a sweep"""
-    wandb_project_name: str = "zero-shot-stitching"
-    """the W&B project"""
+    wandb_project_name: str | None = None
+    """the W&B project; by default WANDB_PROJECT, or else zero-shot-stitching"""
     wandb_entity: str | None = None
     """the W&B team or user"""
-
-
-@dataclass
-class Args(Running, Playing, Stitching):
-    """Every flag. Add a new one to one of the groups above."""
-
-
-RANGES: dict[str, tuple[float, float]] = {
-    "kernel_features": (1, 16_384), "seed": (0, 2**32), "episodes": (0, 100_000), "first_episode_seed": (0, 199_999),
-    "max_steps": (1, 10**9), "torch_threads": (1, 1024),
-}  # fmt: skip
 
 
 # ---- The network ----
 
 
 class Encoder(nn.Module):
-    """Observations (batch, frames, size, size, 3) to latents (batch, frames if per_frame else 1, width)."""
+    """Observations (batch, frames, size, size, colours) to latents (batch, frames if per_frame else 1, width)."""
 
     centre: Tensor
 
@@ -138,28 +118,36 @@ class Encoder(nn.Module):
         self, layers: nn.Sequential, per_frame: bool, centre: list[float], scale: float, motion: int = 1
     ) -> None:
         super().__init__()
-        self.layers, self.per_frame, self.scale, self.motion = layers, per_frame, scale, motion
-        self.register_buffer("centre", torch.tensor(centre))
+        self.layers = layers
+        self.per_frame = per_frame
+        self.scale = scale
+        self.motion = motion
+        self.register_buffer("centre", torch.tensor(centre))  # a value for each colour
 
     def forward(self, observations: Tensor) -> Tensor:
-        if self.per_frame or observations.shape[1] == 1:
-            pixels = observations.flatten(0, 1)
-        else:  # frames become channels; plane by plane is three times as fast as `cat`
-            frames = observations.unbind(1)
-            if self.motion != 1:
-                *older, newest = observations.short().unbind(1)
-                frames = (*(newest.add(frame - newest, alpha=self.motion) for frame in older), newest)
-            pixels = torch.stack([plane for frame in frames for plane in frame.unbind(-1)], dim=-1)
-        rows = pixels.flatten(2).float()
-        rows = rows.sub_(self.centre.repeat(rows.shape[2] // 3)).div_(self.scale)
-        latents = self.layers(rows.view(pixels.shape).permute(0, 3, 1, 2))  # channels-last, which convolutions prefer
-        return latents.unflatten(0, (len(observations), -1))
+        latents_each = observations.shape[1] if self.per_frame else 1
+        pixels = observations.flatten(0, 1) if self.per_frame else self.as_channels(observations)
+        rows = pixels.flatten(2).float()  # subtracting along whole rows is quicker than along a few channels
+        rows.sub_(self.centre.repeat(rows.shape[2] // len(self.centre))).div_(self.scale)
+        images = rows.view(pixels.shape).permute(0, 3, 1, 2)  # channels-last in memory, which convolutions prefer
+        return self.layers(images).unflatten(0, (-1, latents_each))
+
+    def as_channels(self, observations: Tensor) -> Tensor:
+        """(batch, size, size, frames x colours), with the change between frames magnified by `motion`."""
+        if observations.shape[1] == 1:
+            return observations[:, 0]
+        frames = observations.unbind(1)
+        if self.motion != 1:
+            *older, newest = observations.short().unbind(1)
+            frames = (*(newest.add(frame - newest, alpha=self.motion) for frame in older), newest)
+        planes = [plane for frame in frames for plane in frame.unbind(-1)]
+        return torch.stack(planes, dim=-1)  # three times as fast as `cat` on the frames
 
 
 class RelativeHead(nn.Module):
     """A latent's cosine similarity to each anchor's, after both are standardised by the anchors."""
 
-    anchors: Tensor
+    anchors: Tensor  # their latents, (anchors, width)
 
     def __init__(self, num_anchors: int, width: int, decorrelate: bool = False) -> None:
         super().__init__()
@@ -167,25 +155,30 @@ class RelativeHead(nn.Module):
         self.register_buffer("anchors", torch.zeros(num_anchors, width))
 
     def forward(self, latents: Tensor, anchors: Tensor | None = None) -> Tensor:
-        anchors = self.anchors if anchors is None else anchors
+        if anchors is None:
+            anchors = self.anchors
         mean = anchors.mean(0)
         variance = (anchors - mean).square().mean(0)
         scale = (variance + 1e-6 * variance.mean() + 1e-12).rsqrt()  # a dead unit must not swamp the rest
-        latents, anchors = F.normalize((latents - mean) * scale, dim=-1), F.normalize((anchors - mean) * scale, dim=-1)
-        similarities = latents @ anchors.T
+        latents = F.normalize((latents - mean) * scale, dim=-1)
+        anchors = F.normalize((anchors - mean) * scale, dim=-1)
+        similarities = latents @ anchors.T  # (batch, frames, anchors)
         if not self.decorrelate:
             return similarities
         # Anchors that look alike share one vote, so that what many have in common does not drown a small ball.
         overlap = anchors @ anchors.T + torch.eye(len(anchors), device=anchors.device)
-        return torch.linalg.solve_ex(overlap, similarities.flatten(0, -2), left=False)[0].view_as(similarities)
+        votes, _ = torch.linalg.solve_ex(overlap, similarities.flatten(0, -2), left=False)
+        return votes.view_as(similarities)
 
 
 class Controller(nn.Module):
-    """What the head gives, to action logits and a value."""
+    """What the head gives, to action logits (batch, actions) and values (batch,)."""
 
     def __init__(self, layers: nn.Sequential, actor: nn.Module, critic: nn.Module) -> None:
         super().__init__()
-        self.layers, self.actor, self.critic = layers, actor, critic
+        self.layers = layers
+        self.actor = actor
+        self.critic = critic
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         hidden = self.layers(features.flatten(1))
@@ -193,15 +186,21 @@ class Controller(nn.Module):
 
 
 class Agent(nn.Module):
-    """The bridge is empty, except in a stitched agent."""
+    """Encoder, bridge, head and controller, in that order. The bridge is empty, except in a stitched agent."""
 
     def __init__(self, encoder: Encoder, bridge: nn.Sequential, head: nn.Module, controller: Controller) -> None:
         super().__init__()
-        self.encoder, self.bridge, self.head, self.controller = encoder, bridge, head, controller
+        self.encoder = encoder
+        self.bridge = bridge
+        self.head = head
+        self.controller = controller
+
+    @property
+    def device(self) -> torch.device:
+        return self.encoder.centre.device
 
     def encode(self, observations: Tensor) -> Tensor:
-        latents = self.encoder(observations)
-        return self.bridge(latents.flatten(0, 1)).unflatten(0, latents.shape[:2])
+        return across(self.bridge, self.encoder(observations))
 
     def decide(self, latents: Tensor) -> tuple[Tensor, Tensor]:
         return self.controller(self.head(latents))
@@ -211,21 +210,143 @@ class Agent(nn.Module):
 
     @torch.no_grad()
     def policy(self, observations: np.ndarray) -> np.ndarray:
-        return self(torch.as_tensor(observations, device=self.encoder.centre.device))[0].cpu().numpy()
+        logits, _ = self(torch.as_tensor(observations, device=self.device))
+        return logits.cpu().numpy()
+
+
+def across(bridge: nn.Sequential, latents: Tensor) -> Tensor:
+    """A bridge takes each frame's latent as a row of its own."""
+    return bridge(latents.flatten(0, 1)).unflatten(0, (latents.shape[0], -1))
+
+
+# ---- An agent to use ----
+
+
+@dataclass
+class Joint:
+    """How a stitched agent was joined. The measures are on held-out anchors, and None without paired ones."""
+
+    encoder: str
+    encoder_visual: str
+    controller: str
+    method: str
+    is_default: bool = False
+    parameters: int = 0  # of its map
+    num_anchors: int | None = None
+    anchors_id: str | None = None
+    agreement: float | None = None
+    chance: float | None = None  # the agreement of the best single action
+    cka: float | None = None
 
 
 @dataclass(eq=False)
-class Trained:
-    """An agent, with the file that it came from."""
+class Player:
+    """An agent with its environment, as `load_agent` and `stitch` give it."""
 
     name: str
-    digest: str
     setup: envs.Setup
-    agent: Agent
-    file: dict[str, Any]
+    network: Agent = field(repr=False)
+    origin: dict[str, Any] = field(repr=False)  # what trained each half, and a relative head's anchor set
+    continuous: bool = False
+    joint: Joint | None = field(default=None, init=False)
+    file_hash: str = field(default="", init=False, repr=False)
+    rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0), init=False, repr=False)
+
+    @property
+    def is_relative(self) -> bool:
+        return self.origin["anchors"] is not None
+
+    @property
+    def is_greedy(self) -> bool:
+        """Whether its outputs are values, which must not be sampled as if they were logits."""
+        return self.origin["controller"].get("greedy", False)
+
+    @property
+    def sampled(self) -> bool:
+        """Whether it is scored with sampled actions by default."""
+        self.check_whole()
+        return self.setup.suite.sampled and not self.is_greedy
+
+    @property
+    def weights_hash(self) -> str:
+        return hash_tensors(self.network.state_dict().values())
+
+    def check_whole(self) -> None:
+        if self.origin["controller"] is None:
+            raise Refusal(f"{self.name} is only an encoder: stitch it to a controller")
+
+    def driver(self) -> envs.Driver:
+        self.check_whole()
+        return envs.Driver(self.setup, self.network.policy, sampled=not self.is_greedy)
+
+    def under(self, visual: str | None = None, **settings: Any) -> "Player":
+        """The same network under another visual, or with other settings such as `sticky_actions`."""
+        moved = replace(self, setup=self.setup.under(visual, **settings))
+        moved.joint = self.joint
+        if self.joint and moved.setup.view != self.setup.view:
+            moved.joint = replace(self.joint, agreement=None, chance=None, cka=None)
+        return moved
+
+    def make_env(self) -> envs.Env:
+        return self.setup.make()
+
+    def act(self, observation: Any, sampled: bool | None = None) -> Any:
+        """The action for one observation."""
+        self.check_whole()
+        [outputs] = self.network.policy(self.checked(observation, "observation", batched=False)[None])
+        if self.sampled if sampled is None else sampled:
+            return envs.choose(outputs, self.continuous, self.rng)
+        return envs.choose(outputs, self.continuous)
+
+    def encode(self, observations: Any) -> np.ndarray:
+        """The latents that the head receives, with a row for each observation."""
+        return self.latents(self.checked(observations, "observations")).flatten(1).cpu().numpy()
+
+    @torch.no_grad()
+    def latents(self, frames: np.ndarray) -> Tensor:
+        """(observations, frames or 1, width)"""
+        chunks = torch.from_numpy(frames).split(128 if self.setup.size <= 128 else 16)
+        return torch.cat([self.network.encode(chunk.to(self.network.device)) for chunk in chunks])
+
+    @property
+    def latent_shape(self) -> torch.Size:
+        return self.latents(np.zeros((1, *self.setup.shape), np.uint8)).shape[1:]
+
+    def checked(self, pixels: Any, argument: str, batched: bool = True) -> np.ndarray:
+        array = np.require(pixels, requirements=["C", "W"])
+        shape = array.shape[1:] if batched else array.shape
+        if array.dtype != np.uint8 or shape != self.setup.shape or not len(array):
+            wanted = f"a batch of arrays of shape {self.setup.shape}" if batched else f"of shape {self.setup.shape}"
+            found = f"{array.dtype} of shape {array.shape}"
+            raise Refusal(f"{argument} must be uint8 and {wanted}, as make_env() gives them, and not {found}")
+        return array
+
+    def play(self, seeds: Iterable[int], sampled: bool | None, max_steps: int | None) -> Iterator[envs.Episode]:
+        self.check_whole()
+        return envs.play(
+            self.setup, self.network.policy, seeds, self.sampled if sampled is None else sampled, max_steps
+        )
+
+    def evaluate(
+        self, episodes: int = 10, first_seed: int = 1, sampled: bool | None = None, max_steps: int | None = None
+    ) -> list[float]:
+        """Each episode's raw score, in the order of their seeds."""
+        if episodes < 1 or not 0 <= first_seed <= envs.ANCHOR_SEEDS.start - episodes:
+            raise Refusal("use 1 or more episodes, and a first_seed that keeps their seeds from 0 to 199,999")
+        if max_steps is not None and max_steps < 1:
+            raise Refusal(f"max_steps is {max_steps}: use 1 or more, or None")
+        with torch_threads(1):
+            played = list(self.play(range(first_seed, first_seed + episodes), sampled, max_steps))
+        return [round(episode.score, 3) for episode in sorted(played, key=lambda episode: episode.seed)]
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write an ordinary agent to a folder or a .pt file, unless another is there."""
+        return save_agent(self, Path(path).expanduser())
 
 
 # ---- The methods: each makes the layers that take an encoder's latent `x` to the controller's `y` ----
+
+PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 
 
 @dataclass
@@ -237,6 +358,7 @@ class Pairs:
     held_x: Tensor
     held_y: Tensor
     logits: Callable[[Tensor], Tensor] = torch.clone  # what the controller makes of a y
+    continuous: bool = False  # if so, those are an action's means and then its log deviations
 
 
 def affine(weight: Tensor, bias: Tensor) -> nn.Linear:
@@ -246,6 +368,10 @@ def affine(weight: Tensor, bias: Tensor) -> nn.Linear:
     return layer
 
 
+def weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor]:
+    return layer.get_parameter("weight").T, layer.get_parameter("bias")
+
+
 def spread(latents: Tensor) -> Tensor:
     deviation = (latents - latents.mean(0)).square_().mean(0).sqrt()  # twice as fast as `std` down a column
     return deviation.clamp(min=1e-3 * deviation.mean() + 1e-12)  # a dead unit must not swamp the rest
@@ -253,11 +379,21 @@ def spread(latents: Tensor) -> Tensor:
 
 def svd(pairs: Pairs, args: Args) -> list[nn.Module]:
     """The paper's map: the rotation that takes x closest to y. Unequal widths act as if padded with zeros."""
-    x, y = pairs.x.double(), pairs.y.double()
-    x_mean, y_mean = (z.mean(0) * (args.svd_scaling != "none") for z in (x, y))
-    x_scale, y_scale = (spread(z) ** int(args.svd_scaling == "standard") for z in (x, y))
-    u, _, vh = torch.linalg.svd(((x - x_mean) / x_scale).T @ ((y - y_mean) / y_scale), full_matrices=False)
-    weight = u @ vh * y_scale / x_scale[:, None]
+
+    def scaled(latents: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        latents = latents.double()
+        mean = torch.zeros_like(latents[0]) if args.svd_scaling == "none" else latents.mean(0)
+        scale = spread(latents) if args.svd_scaling == "standard" else torch.ones_like(mean)
+        return (latents - mean) / scale, mean, scale
+
+    x, x_mean, x_scale = scaled(pairs.x)
+    y, y_mean, y_scale = scaled(pairs.y)
+    x_axes, x_small = torch.linalg.qr(x.T)  # with few anchors, this leaves a small matrix to decompose
+    y_axes, y_small = torch.linalg.qr(y.T)
+    u, strengths, vh = torch.linalg.svd(x_small @ y_small.T, full_matrices=False)
+    is_fixed = strengths > 1e-13 * strengths[0]  # in any other direction, every rotation would fit as well
+    rotation = (x_axes @ u * is_fixed) @ (vh @ y_axes.T)
+    weight = rotation * y_scale / x_scale[:, None]
     return [affine(weight, y_mean - x_mean @ weight)]
 
 
@@ -271,15 +407,21 @@ def lower_gram(x: Tensor) -> Tensor:
 
 def ridge(pairs: Pairs, args: Args) -> list[nn.Module]:
     """An affine map by least squares, with the L2 penalty that does best on the held-out pairs."""
-    mean, scale, y_mean = pairs.x.mean(0), spread(pairs.x), pairs.y.mean(0)
-    x, y, held_x = (pairs.x - mean).div_(scale), pairs.y - y_mean, (pairs.held_x - mean).div_(scale)
+    mean, scale = pairs.x.mean(0), spread(pairs.x)
+    x = (pairs.x - mean).div_(scale)
+    held_x = (pairs.held_x - mean).div_(scale)
+    y_mean = pairs.y.mean(0)
+    y = pairs.y - y_mean
+
     dual = len(x) < x.shape[1]  # solve whichever of the two equivalent systems is smaller
-    gram, target = (lower_gram(x.T), y) if dual else (lower_gram(x), x.T @ y)
+    gram = lower_gram(x.T if dual else x)
+    target = y if dual else x.T @ y
     diagonal = gram.diagonal().clone()
 
     def solve(penalty: float) -> Tensor:
         gram.diagonal().copy_(diagonal + penalty * len(x))
-        solution = torch.cholesky_solve(target, torch.linalg.cholesky_ex(gram)[0])
+        factor, _ = torch.linalg.cholesky_ex(gram)
+        solution = torch.cholesky_solve(target, factor)
         return x.T @ solution if dual else solution
 
     def error(weight: Tensor) -> float:
@@ -291,41 +433,62 @@ def ridge(pairs: Pairs, args: Args) -> list[nn.Module]:
 
 def kernel(pairs: Pairs, args: Args) -> list[nn.Module]:
     """Ridge on the latent and on random ReLU features of it."""
-    width, count = pairs.x.shape[1], args.kernel_features
-    noise = torch.randn(width + 1, count, generator=torch.Generator().manual_seed(args.seed)).to(pairs.x.device)
-    random = noise[:-1] / (spread(pairs.x)[:, None] * math.sqrt(width))
-    weight = torch.cat([torch.eye(width, device=noise.device), random], dim=1)
-    features = nn.Sequential(
-        affine(weight, F.pad(0.5 * noise[-1] - pairs.x.mean(0) @ random, (width, 0))),
-        nn.PReLU(width + count, init=0.0, device=noise.device),
-    )
-    features[1].get_parameter("weight").data[:width] = 1  # the latent itself passes unchanged
+    width, device = pairs.x.shape[1], pairs.x.device
+    generator = torch.Generator().manual_seed(args.seed)
+    noise = torch.randn(width + 1, args.kernel_features, generator=generator).to(device)
+    directions = noise[:-1] / (spread(pairs.x)[:, None] * math.sqrt(width))
+    offsets = 0.5 * noise[-1] - pairs.x.mean(0) @ directions
+
+    # The latent itself comes first, and passes unchanged: through an identity, and then a ReLU of slope 1.
+    project = affine(torch.cat([torch.eye(width, device=device), directions], dim=1), F.pad(offsets, (width, 0)))
+    rectify = nn.PReLU(width + args.kernel_features, init=0.0, device=device)
+    rectify.weight.data[:width] = 1
+    features = nn.Sequential(project, rectify)
     return [*features, *ridge(replace(pairs, x=features(pairs.x), held_x=features(pairs.held_x)), args)]
+
+
+def cross_entropy(outputs: Tensor, wanted: Tensor, continuous: bool) -> Tensor:
+    """Between the action distributions that two batches of a controller's outputs stand for, up to a constant."""
+    if not continuous:
+        return F.cross_entropy(outputs, wanted.softmax(1))
+    mean, log_deviation = outputs.chunk(2, dim=1)
+    wanted_mean, wanted_log_deviation = wanted.chunk(2, dim=1)
+    squared_error = (mean - wanted_mean).square() + (2 * wanted_log_deviation).exp()
+    return (log_deviation + squared_error / (2 * (2 * log_deviation).exp())).sum(1).mean()
 
 
 def tuned(pairs: Pairs, args: Args) -> list[nn.Module]:
     """Kernel, with its last layer nudged towards giving the controller the action probabilities that y gives it."""
     *features, last = kernel(pairs, args)
-    x, wanted = nn.Sequential(*features)(pairs.x), pairs.logits(pairs.y).softmax(1)
-    start, mean, scale = last(x), x.mean(0), spread(x)
-    x, nudge = (x - mean).div_(scale), x.new_zeros(x.shape[1], start.shape[1], requires_grad=True)
-    optimizer, generator = torch.optim.Adam([nudge], fused=True), torch.Generator().manual_seed(args.seed)
+    wanted = pairs.logits(pairs.y)
+    x = nn.Sequential(*features)(pairs.x)
+    start = last(x)
+    mean, scale = x.mean(0), spread(x)
+    x = (x - mean).div_(scale)
+
+    nudge = x.new_zeros(x.shape[1], start.shape[1]).requires_grad_()
+    optimizer = torch.optim.Adam([nudge], fused=True)
+    generator = torch.Generator().manual_seed(args.seed)
     batches = [batch for _ in range(8) for batch in torch.randperm(len(x), generator=generator).split(256)]
     for step, batch in enumerate(batches):
         optimizer.param_groups[0]["lr"] = 3e-5 * (1 - step / len(batches))  # any faster, and it overfits
         with torch.enable_grad():
-            loss = F.cross_entropy(pairs.logits(start[batch] + x[batch] @ nudge), wanted[batch])
-            [nudge.grad] = torch.autograd.grad(loss, nudge)
+            outputs = pairs.logits(start[batch] + x[batch] @ nudge)
+            [nudge.grad] = torch.autograd.grad(cross_entropy(outputs, wanted[batch], pairs.continuous), nudge)
         optimizer.step()
+
+    weight, bias = weight_and_bias(last)
     change = nudge.detach() / scale[:, None]
-    return [*features, affine(last.get_parameter("weight").T + change, last.get_parameter("bias") - mean @ change)]
+    return [*features, affine(weight + change, bias - mean @ change)]
 
 
 def unpaired(pairs: Pairs, args: Args) -> list[nn.Module]:
     """Ridge on guessed pairs. Wrong guesses shrink it towards the mean, so its spread is restored."""
-    [layer], mean = ridge(pairs, args), pairs.y.mean(0)
+    [layer] = ridge(pairs, args)
+    mean = pairs.y.mean(0)
     gain = (pairs.y - mean).norm() / ((layer(pairs.x) - mean).norm() + 1e-12)
-    return [affine(layer.get_parameter("weight").T * gain, (layer.get_parameter("bias") - mean) * gain + mean)]
+    weight, bias = weight_and_bias(layer)
+    return [affine(weight * gain, (bias - mean) * gain + mean)]
 
 
 MAPS: dict[str, Callable[[Pairs, Args], list[nn.Module]]] = {
@@ -339,81 +502,46 @@ MAPS: dict[str, Callable[[Pairs, Args], list[nn.Module]]] = {
 
 def cka(x: Tensor, y: Tensor) -> float:
     """Linear centred kernel alignment: 1 if y is x rotated, scaled and shifted, and near 0 if they are unrelated."""
-    x, y = x - x.mean(0), y - y.mean(0)
+    x = x - x.mean(0)
+    y = y - y.mean(0)
     return float((x.T @ y).square().sum() / ((x.T @ x).norm() * (y.T @ y).norm() + 1e-12))
 
 
 # ---- Pairs: from the same moments, or guessed from two agents' separate play ----
 
-
-def encode(trained: Trained, frames: np.ndarray) -> Tensor:
-    device = trained.agent.encoder.centre.device
-    return torch.cat([trained.agent.encode(chunk.to(device)) for chunk in torch.from_numpy(frames).split(128)])
+UNPAIRED_STEPS = 8000
 
 
-def held_out(episodes: np.ndarray) -> Tensor:
-    """Every fifth episode, counted from the second to appear, so that even a short prefix has both kinds."""
-    return torch.from_numpy(np.isin(episodes, list(dict.fromkeys(episodes.tolist()))[1::5]))
+class Moments(NamedTuple):
+    """Both agents' latents for the same moments, each (anchors, frames or 1, width)."""
+
+    x: Tensor
+    y: Tensor
+    episode: np.ndarray
+    id: str
 
 
-class Anchors:
-    """An anchor file, encoded on demand."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.meta = path, anchor_header(path)
-        with reading(path, "anchor"), np.load(path, allow_pickle=False) as file:
-            self.held_out = held_out(file["episode"])
-            self.checksums = [file.zip.getinfo(f"frames_{i}.npy").CRC for i in range(len(self.meta["visuals"]))]
-        self.count = len(self.held_out)
-        self.encoded: dict[Trained, tuple[Tensor, Tensor]] = {}
-
-    def digest(self, *agents: Trained) -> list[Any]:
-        """Stays the same when another visual is added to the file."""
-        return [self.meta["id"], *(self.checksums[self.meta["visuals"].index(one.setup.visual)] for one in agents)]
-
-    def latents(self, trained: Trained) -> tuple[Tensor, Tensor]:
-        """Every anchor's newest latent, and the held-out anchors' latents for their whole observation."""
-        if trained not in self.encoded:
-            latents = encode(trained, read_anchors(self.path, trained.setup)[1])
-            self.encoded[trained] = latents[:, -1].clone(), latents[self.held_out]
-        return self.encoded[trained]
-
-    def pairs(self, encoder: Trained, controller: Trained, count: int) -> Pairs:
-        x, y, held = self.latents(encoder)[0][:count], self.latents(controller)[0][:count], self.held_out[:count]
-        frames = latent_shape(controller)[0]  # a controller that takes several latents is shown a still scene
-
-        def logits(latents: Tensor) -> Tensor:
-            return controller.agent.decide(latents[:, None].expand(-1, frames, -1))[0]
-
-        return Pairs(x[~held], y[~held], x[held], y[held], logits)
-
-    def agreement(self, encoder: Trained, controller: Trained, stitched: Agent) -> float:
-        """The share of held-out anchors on which the stitched agent acts as the controller's own agent does."""
-        x, y = self.latents(encoder)[1], self.latents(controller)[1]
-        bridged = stitched.bridge[len(encoder.agent.bridge) :](x.flatten(0, 1)).unflatten(0, x.shape[:2])
-        return float((stitched.decide(bridged)[0].argmax(1) == controller.agent.decide(y)[0].argmax(1)).float().mean())
+def as_rows(latents: Tensor, other: Tensor) -> Tensor:
+    """What a map sees: one frame's latent if both agents have as many for an observation, and else all of them."""
+    return latents[:, -1] if latents.shape[1] == other.shape[1] else latents.flatten(1)
 
 
-def play_alone(trained: Trained, seeds: range, steps: int, random_actions: float, seed: int) -> dict[str, np.ndarray]:
-    """An agent's play in its own environment: each step's button, and the reward and frames that followed."""
-    env: Any = trained.setup.make()
-    rng, frames = np.random.default_rng([seed, seeds.start]), np.empty((steps, *trained.setup.shape), np.uint8)
-    actions, rewards, episodes, started, left = [], [], [], [], 0
-    for step in tqdm(range(steps), desc=Path(trained.name).name, unit="step", delay=1):
-        if not left:
-            started.append(seeds[rng.integers(len(seeds))])
-            observation, left = (
-                env.reset(seed=started[-1])[0],
-                min(math.ceil(steps / 5), 1600 // trained.setup.frame_skip),
-            )
-        logits = trained.agent.policy(observation[None])[0] * (rng.random() >= random_actions)
-        actions.append(int(np.argmax(logits + rng.gumbel(size=len(logits)))))
-        observation, reward, terminated, truncated, _ = env.step(actions[-1])
-        frames[step], left = observation, 0 if terminated or truncated else left - 1
-        rewards.append(reward)
-        episodes.append(len(started) - 1)
-    columns = {"buttons": trained.setup.buttons(actions), "rewards": rewards, "episode": episodes, "seeds": started}
-    return {"frames": frames} | {name: np.array(column) for name, column in columns.items()}
+def split(x: Tensor, y: Tensor, episode: np.ndarray) -> Pairs:
+    held = torch.from_numpy(envs.held_out(episode))
+    if not held.any():
+        raise Refusal(f"the first {len(x):,} anchors are of one episode, so none can be held out: use more")
+    return Pairs(x[~held], y[~held], x[held], y[held])
+
+
+def true_pairs(moments: Moments, controller: Player, count: int) -> Pairs:
+    def logits(rows: Tensor) -> Tensor:
+        latents = rows.unflatten(1, (-1, moments.y.shape[2]))
+        still_scene = latents.expand(-1, moments.y.shape[1], -1)  # for a controller that takes several latents
+        return controller.network.decide(still_scene)[0]
+
+    x = as_rows(moments.x, moments.y)[:count]
+    y = as_rows(moments.y, moments.x)[:count]
+    return replace(split(x, y, moments.episode[:count]), logits=logits, continuous=controller.continuous)
 
 
 @dataclass
@@ -421,18 +549,19 @@ class Play:
     """All that `unpaired` knows of an agent: a row for each step, in order."""
 
     latents: Tensor
-    buttons: np.ndarray
+    buttons: np.ndarray  # one-hot, or continuous
     rewards: np.ndarray
     episode: np.ndarray
 
     def within_episode(self, offset: int, last: int = 0) -> np.ndarray:
         """Each step's index plus the offset, kept between its episode's first step and `last` past its final one."""
-        first, stop = (np.searchsorted(self.episode, self.episode, side) for side in ("left", "right"))
-        return np.clip(np.arange(len(first)) + offset, first, stop - 1 + last)
+        first = np.searchsorted(self.episode, self.episode, "left")
+        final = np.searchsorted(self.episode, self.episode, "right") - 1
+        return np.clip(np.arange(len(first)) + offset, first, final + last)
 
-    def surroundings(self, buttons: int, pace: int) -> Tensor:
+    def surroundings(self, pace: int) -> Tensor:
         """The mean buttons and rewards over the 1, 2, 4, 8 and 16 paces before each step's frame, and after it."""
-        events = np.c_[np.eye(buttons)[self.buttons], self.rewards.clip(-20, 20)]
+        events = np.c_[self.buttons, self.rewards.clip(-20, 20)]
         totals = np.pad(events.cumsum(0), ((1, 0), (0, 0)))
         spans = [sign * pace * 2**power for sign in (-1, 1) for power in range(5)]
         means = [(totals[self.within_episode(1 + span, last=1)] - totals[1:]) / span for span in spans]
@@ -441,749 +570,1258 @@ class Play:
 
 def guess_pairs(ours: Play, theirs: Play, pace: int) -> Pairs:
     """Pair each of the controller's moments with the encoder's moment that foretells the same actions and rewards."""
-    buttons = 1 + max(ours.buttons.max(), theirs.buttons.max())
-    events = [play.surroundings(buttons, pace) for play in (ours, theirs)]
-    scale = torch.cat(events).std(0) + 1e-3
+    our_events = ours.surroundings(pace)  # (steps, spans, buttons and reward)
+    their_events = theirs.surroundings(pace)
+    scale = torch.cat([our_events, their_events]).std(0) + 1e-3
     scale[:, -1] /= 2  # rewards tell the speed, and count double
 
     def foretold(play: Play, events: Tensor) -> Tensor:
-        x, y = (play.latents - play.latents.mean(0)) / spread(play.latents), (events / scale).flatten(1)
+        x = (play.latents - play.latents.mean(0)) / spread(play.latents)
+        y = (events / scale).flatten(1)
         system = x.T @ x + 0.01 * len(x) * torch.eye(x.shape[1], device=x.device)
         guess = x @ torch.linalg.solve(system, x.T @ y) + y.mean(0)
         return torch.cat([guess[play.within_episode(offset * pace)] for offset in (-4, 0, 4)], dim=1)
 
-    keys, queries = map(foretold, (ours, theirs), events)
-    x = ours.latents[torch.cat([torch.cdist(chunk, keys).argmin(1) for chunk in queries.split(256)])]
-    y, held = theirs.latents, held_out(theirs.episode)
-    return Pairs(x[~held], y[~held], x[held], y[held])
+    keys = foretold(ours, our_events)
+    queries = foretold(theirs, their_events)
+    nearest = torch.cat([torch.cdist(chunk, keys).argmin(1) for chunk in queries.split(256)])
+    return split(ours.latents[nearest], theirs.latents, theirs.episode)
 
 
-class Recordings:
-    """Each agent's separate play: from a file made with `--pairing none`, or else recorded on demand."""
-
-    def __init__(self, path: Path | None, args: Args) -> None:
-        self.path, self.meta, self.seed = path, anchor_header(path) if path else {}, args.seed
-        self.count = self.meta.get("count", max(args.num_anchors, default=UNPAIRED_STEPS))
-        self.plays: dict[tuple[Trained, int], list[Any]] = {}
-
-    def play(self, trained: Trained, side: int, count: int) -> Play:
-        if (trained, side) not in self.plays:
-            names = ("frames", "buttons", "rewards", "episode")
-            if self.path:
-                with reading(self.path, "anchor"), np.load(self.path, allow_pickle=False) as file:
-                    frames, *rest = (file[f"{name}_{self.meta['alone'].index(trained.digest)}"] for name in names)
-            else:  # encoders play the even seeds, and controllers the odd ones
-                recording = play_alone(trained, envs.ANCHOR_SEEDS[side::2], self.count, 0.1, self.seed)
-                frames, *rest = (recording[name] for name in names)
-            self.plays[trained, side] = [encode(trained, frames)[:, -1].clone(), *rest]
-        return Play(*(column[:count] for column in self.plays[trained, side]))
-
-    def pairs(self, encoder: Trained, controller: Trained, count: int) -> Pairs:
-        ours, theirs = self.play(encoder, 0, count), self.play(controller, 1, count)
-        if not theirs.episode.any():
-            raise Refusal(f"{count:,} steps are one episode, so none can be held out: raise --num-anchors")
-        return guess_pairs(ours, theirs, pace=max(4 // encoder.setup.frame_skip, 1))
-
-
-@dataclass
 class Sources:
-    anchors: Anchors | None
-    recordings: Recordings
+    """What maps are fitted to and judged on. Each part is recorded, encoded and fitted once, when first needed."""
 
+    def __init__(self, anchors: Any, args: Args) -> None:
+        self.args = args
+        self.arrays = anchors if isinstance(anchors, tuple | list) else None
+        self.paired: envs.Anchors | None = None
+        self.alone: envs.Anchors | None = None
+        if anchors is not None and self.arrays is None:
+            given = open_anchors(anchors)
+            self.paired, self.alone = (given, None) if given.is_paired else (None, given)
+        self.recorded: dict[Player, envs.Anchors] = {}  # by their driver
+        self.encoded: dict[tuple[Player, str], Tensor] = {}
+        self.solos: dict[tuple[Player, int], tuple[Tensor, envs.Solo]] = {}
+        self.joined: dict[tuple[Player, Player, int | None], dict[str, Player]] = {}
 
-def load_sources(args: Args) -> Sources:
-    path = Path(args.anchors).expanduser() if args.anchors else None
-    anchors = Anchors(path) if path and "alone" not in anchor_header(path) else None
-    sources = Sources(anchors, Recordings(None if anchors else path, args))
-    limit = (anchors or sources.recordings).count if path else MAX_UNPAIRED_STEPS
-    for count in args.num_anchors or [limit]:
-        if not 1 < count <= limit or (anchors and not anchors.held_out[:count].any()):
-            raise Refusal(f"cannot take {count:,} of {limit:,} anchors and hold out an episode: "
-                          "change --num-anchors, or collect more")  # fmt: skip
-    return sources
+    def moments(self, encoder: Player, controller: Player) -> Moments | None:
+        """None if no anchors were given, and no method needs any."""
+        if self.arrays is not None:
+            return moments_from_arrays(self.arrays, encoder, controller)
+        asked = [name for method in self.args.methods for name in candidates(method, encoder, controller, self)]
+        if not (self.paired or self.args.baselines or any(map(needs_pairs, asked))):
+            return None
+        anchors = self.paired or self.record(controller)
+        for player in (encoder, controller):
+            if (player, anchors.id) not in self.encoded:
+                if anchors is not self.paired and anchors.find(player.setup) is None:
+                    anchors.draw(player.setup)
+                self.encoded[player, anchors.id] = player.latents(anchors.frames(player.setup))
+        x, y = self.encoded[encoder, anchors.id], self.encoded[controller, anchors.id]
+        return Moments(x, y, anchors.array("episode"), anchors.id)
+
+    def record(self, controller: Player) -> envs.Anchors:
+        if controller not in self.recorded:
+            count = max(self.args.num_anchors, default=controller.setup.suite.num_anchors)
+            tqdm.write(f"Recording {count:,} anchors, driven by {controller.name}.")
+            recording = envs.record([controller.driver()], count, seed=self.args.seed)
+            self.recorded = {controller: envs.Anchors.from_recording(recording, controller.setup)}
+            self.encoded.clear()  # the last controller's are of no more use
+        return self.recorded[controller]
+
+    def solo(self, player: Player, side: int) -> tuple[Tensor, envs.Solo]:
+        """An agent's own play, and its latents. Encoders (side 0) play the even seeds, and controllers the odd."""
+        if (player, side) not in self.solos:
+            if self.alone:
+                solo = self.alone.solo(player.file_hash)
+            else:
+                steps = max(self.args.num_anchors, default=UNPAIRED_STEPS)
+                solo = envs.play_alone(player.driver(), envs.ANCHOR_SEEDS[side::2], steps, seed=self.args.seed)
+            self.solos[player, side] = player.latents(solo.frames), solo._replace(frames=np.empty(0))
+        return self.solos[player, side]
+
+    def guessed_pairs(self, encoder: Player, controller: Player, count: int | None) -> Pairs:
+        x, ours = self.solo(encoder, 0)
+        y, theirs = self.solo(controller, 1)
+
+        def play(rows: Tensor, solo: envs.Solo) -> Play:
+            buttons = solo.buttons[:count]
+            if not controller.continuous:
+                buttons = np.eye(1 + max(ours.buttons[:count].max(), theirs.buttons[:count].max()))[buttons]
+            return Play(rows[:count], buttons, solo.rewards[:count], solo.episode[:count])
+
+        pace = max(4 // encoder.setup.frame_skip, 1)
+        return guess_pairs(play(as_rows(x, y), ours), play(as_rows(y, x), theirs), pace)
 
 
 # ---- Stitching ----
 
 
-@dataclass
-class Stitched:
-    encoder: Trained
-    controller: Trained
-    method: str
-    agent: Agent
-    num_anchors: int | None
-    agreement: float | None
-    is_default: bool = False
+def needs_pairs(method: str) -> bool:
+    return method in MAPS and method != "unpaired"
 
 
-def latent_shape(trained: Trained) -> torch.Size:
-    return trained.agent.encode(trained.file["probe"]["observations"].to(trained.agent.encoder.centre.device)).shape[1:]
-
-
-def default_methods(encoder: Trained, controller: Trained, sources: Sources) -> list[str]:
-    """The methods from which a pair's default is chosen."""
-    if encoder.digest == controller.digest:
+def candidates(method: str, encoder: Player, controller: Player, sources: Sources) -> list[str]:
+    """The methods to fit when one is asked for. An agent that meets itself is left whole."""
+    if encoder.setup.view == controller.setup.view and encoder.weights_hash == controller.weights_hash:
         return ["end_to_end"]
-    if encoder.file["anchors"] and controller.file["anchors"]:
+    if method != "default":
+        return [method]
+    if encoder.is_relative and controller.is_relative:
         return ["relative"]
-    if sources.recordings.path:
+    if sources.alone and encoder.origin["controller"]:
         return ["unpaired"]
-    # `tuned` more than doubles the time of a fit, which a car that can mend a wrong action does not need.
-    return [name for name in MAPS if name != "unpaired" and (name != "tuned" or controller.setup.is_atari)]
+    maps = list(filter(needs_pairs, MAPS))
+    if controller.setup.suite.unforgiving:
+        return maps
+    return [name for name in maps if name != "tuned"]  # it doubles the time, and a car can mend a wrong action
 
 
-def join(encoder: Trained, controller: Trained, method: str, sources: Sources, count: int, args: Args) -> Stitched:
+def pick_default(joints: list[Joint], num_anchors: int) -> Joint:
+    """The smallest map whose agreement is within a standard error of the best. A fifth of the anchors judge it."""
+    best = max(joint.agreement or 0 for joint in joints)
+    noise = math.sqrt(best * (1 - best) / (num_anchors / 5))
+    as_good = [joint for joint in joints if (joint.agreement or 0) >= best - noise]
+    return min(as_good, key=lambda joint: (joint.parameters, -(joint.agreement or 0)))
+
+
+def regrouped(layers: list[nn.Module], ours: torch.Size, theirs: torch.Size) -> list[nn.Module]:
+    """Between agents with different numbers of latents for an observation, the layers take all of them at once."""
+    if ours[0] == theirs[0]:
+        return layers
+    return [nn.Unflatten(0, (-1, ours[0])), nn.Flatten(), *layers, nn.Unflatten(1, tuple(theirs)), nn.Flatten(0, 1)]
+
+
+def join(encoder: Player, controller: Player, method: str, sources: Sources, count: int | None) -> Player:
+    """Fit one method, and judge it."""
+    joint = Joint(encoder.name, encoder.setup.visual, controller.name, method)
+    moments = None if method == "end_to_end" else sources.moments(encoder, controller)
+    ours, theirs = encoder.latent_shape, controller.latent_shape
+    head = controller.network.head
     layers: list[nn.Module] = []
-    head, used, anchors = controller.agent.head, None, sources.anchors
     if method in MAPS:
-        source = anchors if anchors and method != "unpaired" else sources.recordings
-        used = count or source.count
-        layers = MAPS[method](source.pairs(encoder, controller, used), args)
-    elif method == "relative":
-        same_kind = encoder.agent.head.decorrelate == head.decorrelate  # if not, the controller keeps its kind
-        head, used = copy.deepcopy(encoder.agent.head if same_kind else head), encoder.file["anchors"]["count"]
-        head.anchors = encoder.agent.head.anchors
-    elif extra := latent_shape(controller)[1] - latent_shape(encoder)[1]:
-        layers = [nn.ZeroPad1d((0, extra))]  # naive: pad or cut the latent to fit
-    agent = Agent(
-        encoder.agent.encoder, nn.Sequential(*encoder.agent.bridge, *layers), head, controller.agent.controller
-    )
-    paired = anchors and encoder.setup.visual in anchors.meta["visuals"]
-    agreement = anchors.agreement(encoder, controller, agent) if anchors and paired else None
-    return Stitched(encoder, controller, method, agent.eval(), used, agreement)
-
-
-def stitch(encoder: Trained, controller: Trained, sources: Sources, count: int, args: Args) -> dict[str, Stitched]:
-    """One pair joined by each method asked for. An agent that meets itself is left whole."""
-    candidates = default_methods(encoder, controller, sources)
-    asked = {method: "default" if candidates == ["end_to_end"] else method for method in args.methods}
-    needed = set(asked.values())
-    if needed & {"default", *candidates}:
-        needed = needed - {"default"} | set(candidates)
-    joined = {method: join(encoder, controller, method, sources, count, args) for method in sorted(needed)}
-    if candidates[0] in joined:
-        joined["default"] = max((joined[method] for method in candidates), key=lambda one: one.agreement or 0)
-        joined["default"].is_default = True
-    return {method: joined[source] for method, source in asked.items()}
-
-
-def untrained(visual: str, controller: Trained, seed: int, background: str | None = None) -> Trained:
-    """The controller's encoder architecture with fresh weights: the control for every claim about stitching."""
-    setup = replace(controller.setup, visual=visual, background=background or controller.setup.background)
-    encoder = copy.deepcopy(controller.agent.encoder).cpu()
-    torch.manual_seed(seed)
-    for layer in encoder.modules():
-        if isinstance(layer, nn.Conv2d | nn.Linear):
-            layer.weight.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape), math.sqrt(2)))
-            if layer.bias is not None:
-                layer.bias.zero_()
+        if moments and needs_pairs(method):
+            pairs = true_pairs(moments, controller, count or len(moments.x))
         else:
-            getattr(layer, "reset_parameters", lambda: None)()
-    if setup.is_atari and not encoder.per_frame:  # as ppo_atari.py does
-        encoder.centre[:] = torch.tensor(np.median(setup.make().reset(seed=envs.TRAINING_SEEDS[0])[0], axis=(0, 1, 2)))
-    agent = Agent(
-        encoder.to(controller.agent.encoder.centre.device), nn.Sequential(), nn.Identity(), controller.agent.controller
-    )
-    file = controller.file | {"anchors": None, "encoder": controller.file["encoder"] | {"seed": seed}}
-    return Trained(f"untrained:{setup.visual}", digest_of(controller.digest, setup.visual, seed), setup, agent, file)
+            pairs = sources.guessed_pairs(encoder, controller, count)
+        layers = regrouped(MAPS[method](pairs, sources.args), ours, theirs)
+        joint.num_anchors = len(pairs.x) + len(pairs.held_x)
+    elif method == "relative":
+        head = copy.deepcopy(head)
+        head.anchors = encoder.network.head.anchors
+        joint.num_anchors = encoder.origin["anchors"]["count"]
+    elif ours != theirs:  # naive: pad or cut the latent to fit
+        extra = theirs[1] - ours[1] if ours[0] == theirs[0] else theirs.numel() - ours.numel()
+        layers = regrouped([nn.ZeroPad1d((0, extra))], ours, theirs)
+
+    added = nn.Sequential(*layers).to(controller.network.device)
+    bridge = nn.Sequential(*encoder.network.bridge, *added)
+    network = Agent(encoder.network.encoder, bridge, head, controller.network.controller).eval()
+    joint.parameters = sum(weight.numel() for weight in added.parameters())
+    if method == "unpaired" and sources.alone:
+        joint.anchors_id = sources.alone.id
+    if moments:
+        held = torch.from_numpy(envs.held_out(moments.episode))
+        x, y = moments.x[held], moments.y[held]
+        outputs = network.decide(across(added, x))[0].cpu().numpy()
+        wanted = controller.network.decide(y)[0].cpu().numpy()
+        joint.agreement = envs.agreement(outputs, wanted, controller.continuous)
+        joint.chance = envs.chance_agreement(wanted, controller.continuous)
+        joint.cka = cka(x[:, -1], y[:, -1])
+        joint.anchors_id = joint.anchors_id or moments.id
+
+    name = controller.name if method == "end_to_end" else f"{encoder.name} on {controller.name}"
+    setup = replace(controller.setup.seen_as(encoder.setup), renderer=encoder.setup.renderer)
+    origin = controller.origin | {"encoder": encoder.origin["encoder"]}
+    stitched = Player(name, setup, network, origin, controller.continuous)
+    stitched.joint = joint
+    return stitched
 
 
-def check_pair(encoder: Trained, controller: Trained, sources: Sources, args: Args) -> None:
+@torch.no_grad()
+def stitch(
+    encoder: Player,
+    controller: Player,
+    anchors: Any = None,
+    method: str = "default",
+    num_anchors: int | None = None,
+    **settings: Any,
+) -> Player:
+    """The encoder of one agent joined to the controller of another. It plays the latter's task in the former's view.
+
+    `anchors` is an anchor file, or both agents' observations of the same moments as two arrays. With None, the
+    controller drives some. `settings` are the maps' own, such as `seed`.
+    """
+    method = method_name(method)
+    sources = anchors if isinstance(anchors, Sources) else Sources(anchors, api_args(method, num_anchors, settings))
+    check_pair(encoder, controller, method, num_anchors, sources)
+    joined = sources.joined.setdefault((encoder, controller, num_anchors), {})
+    with torch_threads(sources.args.torch_threads):
+        for name in candidates(method, encoder, controller, sources):
+            if name not in joined:
+                joined[name] = join(encoder, controller, name, sources, num_anchors)
+
+    rivals = candidates("default", encoder, controller, sources)
+    if "default" not in joined and all(name in joined for name in rivals):
+        joints = [joint for name in rivals if (joint := joined[name].joint)]
+        moments = sources.moments(encoder, controller) if len(rivals) > 1 else None
+        default = pick_default(joints, len(moments.x)) if moments else joints[0]
+        default.is_default = True
+        joined["default"] = joined[default.method]
+    return joined.get("end_to_end") or joined[method]
+
+
+@torch.no_grad()
+def untrained(controller: Player, visual: str, seed: int = 0, background: str | None = None) -> Player:
+    """The controller's encoder architecture with fresh weights: the control for every claim about stitching."""
+    setup = controller.setup.under(visual, background=background)
+    encoder = copy.deepcopy(controller.network.encoder).cpu()
+    if any(isinstance(layer, Graph) for layer in encoder.modules()):
+        raise Refusal(f"{controller.name} has an imported encoder, which cannot start afresh: name the trained agent")
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        for layer in encoder.modules():
+            if hasattr(layer, "reset_parameters") and not isinstance(layer, nn.Conv2d | nn.Linear):
+                layer.reset_parameters()
+        for name, weight in encoder.named_parameters():
+            if weight.ndim > 1:
+                weight.copy_(nn.init.orthogonal_(torch.empty(weight.shape), math.sqrt(2)))
+            elif name.endswith("bias"):
+                weight.zero_()
+    if setup.suite.is_centred and encoder.centre.any():
+        encoder.centre.copy_(torch.tensor(envs.usual_colour(setup)))
+
+    network = Agent(encoder, nn.Sequential(), nn.Identity(), controller.network.controller)
+    origin = {"encoder": controller.origin["encoder"] | {"seed": seed}, "controller": None, "anchors": None}
+    return Player(f"untrained:{setup.label}", setup, network.to(controller.network.device), origin)
+
+
+# ---- The experiment ----
+
+
+class Entry(NamedTuple):
+    """A line of the table."""
+
+    agent: Player
+    method: str  # as it was asked for
+    rows: list[dict[str, Any]]  # one for each episode
+
+
+def lineup(encoder: Player, controller: Player, sources: Sources, count: int | None) -> list[tuple[str, Player]]:
+    """One pair, joined by each method that was asked for, and its baselines."""
+    args = sources.args
+    methods = ["naive", *args.methods] if args.baselines else args.methods
+    agents = {method: stitch(encoder, controller, sources, method, count) for method in methods}
+    if "end_to_end" in sources.joined[encoder, controller, count]:
+        agents = {"own": agents[methods[0]]}
+    elif args.baselines:
+        agents = {"own": stitch(controller, controller, sources), **agents}
+        if not encoder.name.startswith("untrained:"):
+            control = untrained(controller, encoder.setup.visual, args.seed, encoder.setup.background)
+            agents["untrained"] = stitch(control, controller, sources, "default", count)
+    sources.joined.clear()
+    return list(agents.items())
+
+
+def score(agent: Player, scores: "Scores", args: Args) -> list[dict[str, Any]]:
+    """A row for each episode. One that the very same agent has played in the very same env is not played again."""
+    sampled = agent.sampled if args.actions is None else args.actions == "sampled"
+    labels = describe_score(agent, sampled, args, scores.path.parent)
+    seeds = range(args.first_episode_seed, args.first_episode_seed + args.episodes)
+    if not seeds:
+        return [scores.add(labels)]
+    results = {seed: scores.find(labels, seed) for seed in seeds}
+    rows = [scores.add(labels | result) for result in results.values() if result]
+    missing = [seed for seed, result in results.items() if not result]
+    played = agent.play(missing, sampled, args.max_steps)
+    for episode in tqdm(played, agent.name, len(missing), leave=False, unit="episode", delay=1):
+        last_actions = np.array(episode.actions[-300:]).tolist()  # no-ops shift only a game's start
+        result = {
+            "episode_seed": episode.seed,
+            "score": round(episode.score, 3),
+            "length": len(episode.actions),
+            "capped": int(episode.capped),
+            "ending": envs.fingerprint(last_actions, episode.rewards[-300:])[:9],
+        }
+        rows.append(scores.add(labels | result))
+    return rows
+
+
+def experiment(args: Args) -> None:
+    envs.keep_freed_memory()
+    torch.set_num_threads(args.torch_threads)
+    pairs = load_pairs(args)
+    sources = Sources(args.anchors, args)
+    check_plan(pairs, sources)
+    scores = Scores(Path(args.out).expanduser())
+    rules = {"renderer": args.renderer, "sticky_actions": args.sticky_actions}
+    print(f"Playing on {pairs[0][1].network.device}.", flush=True)
+
+    table: list[dict[str, str]] = []
+    all_rows, film = [], []
+    with start_wandb(args, "stitch") if args.track else contextlib.nullcontext() as run:
+        for (encoder, controller), count in itertools.product(pairs, args.num_anchors or [None]):
+            agents = lineup(encoder, controller, sources, count)
+            if args.save_agent:
+                dict(agents).get(args.methods[0], agents[0][1]).under(**rules).save(args.save_agent)
+            for visual in args.play_visuals or [None]:
+                entries = []
+                for method, agent in agents:
+                    if method == "own" and len(agents) > 1:  # the yardstick stays in its own world
+                        agent = agent.under(**rules)
+                    else:
+                        agent = agent.under(visual, background=args.background, **rules)
+                    entries.append(Entry(agent, method, score(agent, scores, args)))
+                table += [table_line(entry, entries[0], args) for entry in entries]
+                all_rows += [row for entry in entries if not is_baseline(entry, entries, args) for row in entry.rows]
+                if args.video:
+                    film.append([panel(entry, args) for entry in entries if entry.method != "untrained"])
+        print_table(table, pairs, args)
+        if args.video:
+            envs.write_video(Path(args.video).expanduser(), film)
+        if run:
+            report(run, all_rows, args)
+    print("\nWrote", ", ".join(filter(None, [args.out, args.video, args.save_agent])))
+
+
+# ==== Plumbing: checks, tables, files and the command line. ====
+
+FORMAT_VERSION = 1
+MAX_PANELS = 24
+MAX_MAP_BYTES = 2**30  # for one matrix of a map
+MAX_FEATURE_BYTES = 4 * 2**30  # for all the anchors' latents and random features
+MAX_SCORES_BYTES = 2**30
+
+COMMAND_FLAGS = (
+    *("encoders", "controllers", "anchors", "methods", "baselines", "num_anchors", "episodes", "first_episode_seed"),
+    *("actions", "play_visuals", "renderer", "sticky_actions", "background", "max_steps", "out", "video"),
+    *("save_agent", "script", "device", "torch_threads", "track", "wandb_project_name", "wandb_entity"),
+)
+MAP_SETTINGS = [one.name for one in fields(Args) if one.name not in COMMAND_FLAGS]
+
+
+@contextlib.contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Rounding depends on the number of threads, and a score on the rounding."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def method_name(method: str) -> str:
+    known = ["naive", "relative", *MAPS, "default"]
+    for name in known:
+        if name.lower() == str(method).lower():
+            return name
+    raise Refusal(f"unknown method {method!r}: use {', '.join(known)}")
+
+
+def api_args(method: str, num_anchors: int | None, settings: dict[str, Any]) -> Args:
+    hints = get_type_hints(Args)
+    for name, value in settings.items():
+        if name not in MAP_SETTINGS:
+            raise Refusal(f"stitch() has no setting {name!r}: use {', '.join(MAP_SETTINGS)}")
+        if get_origin(hints[name]) is Literal and value not in get_args(hints[name]):
+            raise Refusal(f"{name} is {value!r}: use one of {get_args(hints[name])}")
+        if name in RANGES and not RANGES[name][0] <= value <= RANGES[name][1]:
+            raise Refusal(f"{name} is {value:,}: use {RANGES[name][0]:,} to {RANGES[name][1]:,}")
+    return Args(methods=[method], num_anchors=[] if num_anchors is None else [num_anchors], **settings)
+
+
+def open_anchors(anchors: Any) -> envs.Anchors:
+    if isinstance(anchors, str | os.PathLike):
+        return envs.Anchors.read(Path(anchors))
+    if not isinstance(anchors, envs.Anchors):
+        raise Refusal("anchors must be None, an anchor file, or the two agents' observations as a pair of arrays")
+    return anchors
+
+
+def moments_from_arrays(arrays: Sequence[Any], encoder: Player, controller: Player) -> Moments:
+    """A third array may number each moment's episode. Without one, five runs of neighbours stand in for episodes."""
+    if len(arrays) not in (2, 3) or len({len(array) for array in arrays}) > 1:
+        raise Refusal("anchors must be the encoder's observations and the controller's, with a row for each moment")
+    ours = encoder.checked(arrays[0], "anchors[0]")
+    theirs = controller.checked(arrays[1], "anchors[1]")
+    episode = np.asarray(arrays[2]) if len(arrays) == 3 else np.arange(len(ours)) * 5 // len(ours)
+    content = hash_tensors(map(torch.from_numpy, (ours, theirs)))
+    return Moments(encoder.latents(ours), controller.latents(theirs), episode, content)
+
+
+def check_pair(encoder: Player, controller: Player, method: str, count: int | None, sources: Sources) -> None:
     """Refuse a pair that cannot work, with the command that would mend it."""
-    pair, ours, theirs = f"{encoder.name} and {controller.name}", encoder.setup, controller.setup
-    trainer = f"ppo_atari.py --env-id {theirs.env_id}" if theirs.is_atari else "ppo_carracing.py"
-    visual = ours.visual if ours.env_id == theirs.env_id else theirs.visual
-    network = controller.file["encoder"]["settings"].get("network", "small")
-    retrain = f"python {trainer} --visual {shlex.quote(visual)} --network {network} {theirs.flags}"
+    if not (isinstance(encoder, Player) and isinstance(controller, Player)):
+        raise Refusal("the encoder and the controller must be agents: open each with load_agent")
+    controller.check_whole()
+    pair = f"{encoder.name} and {controller.name}"
+    ours, theirs = encoder.setup, controller.setup
     if ours.env_id != theirs.env_id:
-        raise Refusal(f"{pair} play different games, {ours.env_id} and {theirs.env_id}. "
-                      f"Name agents of one game. Train an encoder, if you have none: {retrain}")  # fmt: skip
-    if ours.preprocessing != theirs.preprocessing:
-        raise Refusal(
-            f"{pair} preprocess differently ({ours.flags} against {theirs.flags}). Train an encoder: {retrain}"
-        )
-    if latent_shape(encoder)[0] != latent_shape(controller)[0]:
-        raise Refusal(f"of {pair}, one encodes frames apart and one together. Train an encoder: {retrain}")
-    if (candidates := default_methods(encoder, controller, sources)) == ["end_to_end"]:
+        fix = f"Name agents of one game. Train an encoder, if you have none: {train_command(controller, theirs.visual)}"
+        raise Refusal(f"{pair} play different games, {ours.env_id} and {theirs.env_id}. {fix}")
+    retrain = train_command(controller, ours.visual)
+    if ours.frame_skip != theirs.frame_skip:
+        raise Refusal(f"{pair} skip {ours.frame_skip} and {theirs.frame_skip} frames. Train an encoder: {retrain}")
+    if encoder.network.device != controller.network.device:
+        raise Refusal(f"{pair} are on different devices: load both with one")
+
+    methods = candidates(method, encoder, controller, sources)
+    if methods == ["end_to_end"]:
         return
-    methods = {*args.methods, *(candidates if "default" in args.methods else ())}
-    if "relative" in methods and not controller.file["anchors"]:
-        raise Refusal(f"{controller.name} has an absolute head, so `relative` cannot drive it: use --methods kernel")
-    sets = [[(one.file["anchors"] or {}).get(key) for key in ("id", "count")] for one in (encoder, controller)]
-    if "relative" in methods and sets[0] != sets[1]:
-        path, count = controller.file["controller"]["settings"]["anchors"], controller.file["anchors"]["count"]
-        raise Refusal(f"{pair} are not relative heads on one anchor set. Use --methods kernel, or train an encoder: "
-                      f"{retrain} --head relative --anchors {shlex.quote(path)} --num-anchors {count}")  # fmt: skip
-    visuals = shlex.join(dict.fromkeys([ours.visual, theirs.visual]))
-    recordings = sources.recordings
-    if "unpaired" in methods and encoder.name.startswith("untrained:"):
-        raise Refusal(f"{encoder.name} has no agent to play alone, as unpaired needs: use --methods kernel")
-    if "unpaired" in methods and recordings.path and {encoder.digest, controller.digest} - {*recordings.meta["alone"]}:
-        collect = f"collect_anchors.py --drivers {shlex.join([encoder.name, controller.name])} --pairing none"
-        raise Refusal(f"{recordings.path} lacks the play of {pair}. Run: python {collect} --out anchors/unpaired.npz")
-    if sources.anchors:
-        check_anchors(sources.anchors.path, sources.anchors.meta, theirs, [ours.visual, theirs.visual], controller.name)
-    elif methods & set(MAPS) - {"unpaired"}:
-        collect = f"collect_anchors.py --drivers {shlex.quote(controller.name)} --visuals {visuals}"
-        name = "_".join(Path(visual).stem for visual in (ours.visual, theirs.visual))
-        out = shlex.quote(f"anchors/{name}_{controller.digest[:6]}.npz")
-        raise Refusal(f"a map between {pair} needs paired --anchors. If you have none, make them. "
-                      f"Run: python {collect} --out {out}")  # fmt: skip
+    if methods == ["relative"]:
+        check_heads(encoder, controller, retrain)
+    if methods == ["unpaired"]:
+        check_solos(encoder, controller, sources)
+    elif sources.alone and method in MAPS:
+        sources.alone.check(theirs, controller.name)
+    if sources.paired:
+        sources.paired.check(theirs, controller.name)
+        sources.paired.check(ours, encoder.name if encoder.file_hash else "")
+    if set(methods) & set(MAPS):
+        check_sizes(encoder, controller, methods, count, sources)
 
 
-def save_agent(path: Path, stitched: Stitched, setup: envs.Setup) -> None:
-    agent, encoder, controller = copy.deepcopy(stitched.agent).cpu(), stitched.encoder, stitched.controller
-    probe = encoder.file["probe"]["observations"]
-    content = {
-        "settings": controller.file["settings"] | {"visual": setup.visual},
-        "setup": asdict(setup),
-        "encoder": encoder.file["encoder"],
-        "bridge": describe(agent.bridge),
-        "anchors": controller.file["anchors"],
-        "controller": controller.file["controller"],
-        "weights": dict(agent.state_dict()),
-        "probe": {"observations": probe, "logits": agent(probe)[0]},
-        "stitched": {"encoder": encoder.name, "controller": controller.name, "method": stitched.method},
-    }
-    save_torch(path, "agent", content)
+def train_command(controller: Player, visual: str) -> str:
+    setup = controller.setup
+    words = ["python", setup.suite.trainer, "--visual", visual]
+    for name in ("env_id", "network"):
+        value = controller.origin["encoder"]["settings"].get(name)
+        if value:
+            words += [f"--{name.replace('_', '-')}", value]
+    return f"{shlex.join(words)} {setup.flags}"
 
 
-# ---- Scores ----
+def check_heads(encoder: Player, controller: Player, retrain: str) -> None:
+    if not controller.is_relative:
+        raise Refusal(f"{controller.name} has an absolute head, so `relative` cannot drive it: use the method kernel")
+    ours, theirs = encoder.origin["anchors"] or {}, controller.origin["anchors"]
+    same_set = all(ours.get(key) == theirs[key] for key in ("id", "count"))
+    if not same_set or encoder.latent_shape[0] != controller.latent_shape[0]:
+        path = shlex.quote(controller.origin["controller"]["settings"]["anchors"])
+        retrain += f" --head relative --anchors {path} --num-anchors {theirs['count']}"
+        cause = f"{encoder.name} and {controller.name} are not relative heads on one anchor set"
+        raise Refusal(f"{cause}. Use the method kernel, or train an encoder: {retrain}")
 
+
+def check_solos(encoder: Player, controller: Player, sources: Sources) -> None:
+    if encoder.origin["controller"] is None:
+        raise Refusal(f"{encoder.name} has no agent to play alone, as `unpaired` needs: use the method kernel")
+    if sources.alone and not {encoder.file_hash, controller.file_hash} <= set(sources.alone.notes["alone"]):
+        names = shlex.join([encoder.name, controller.name])
+        command = f"python collect_anchors.py --drivers {names} --pairing none --out anchors/unpaired.npz"
+        raise Refusal(f"{sources.alone} lacks the play of {encoder.name} and {controller.name}. Run: {command}")
+
+
+def check_sizes(encoder: Player, controller: Player, methods: list[str], count: int | None, sources: Sources) -> None:
+    given = sources.alone if methods == ["unpaired"] else sources.paired
+    available = len(sources.arrays[0]) if sources.arrays else given.count if given else None
+    limit = available or 100_000
+    if count is not None and not 1 < count <= limit:
+        raise Refusal(f"cannot take {count:,} anchors: take 2 to {limit:,}, or collect more")
+
+    ours, theirs = encoder.latent_shape, controller.latent_shape
+    inputs, outputs = (ours[1], theirs[1]) if ours[0] == theirs[0] else (ours.numel(), theirs.numel())
+    features = inputs + sources.args.kernel_features if {"kernel", "tuned"} & set(methods) else inputs
+    if 4 * features * max(inputs, outputs) > MAX_MAP_BYTES:
+        sizes = f"{inputs:,} values to {outputs:,} would take over {MAX_MAP_BYTES >> 30} GiB a layer"
+        raise Refusal(f"a map from {sizes}, the limit: train with smaller frames, or an encoder that pools")
+    most = MAX_FEATURE_BYTES // (4 * (features + ours.numel() + theirs.numel()))
+    if (available or count or 0) > most:
+        raise Refusal(f"with these agents and methods, {most:,} anchors fill the memory that a map may take: use fewer")
+
+
+def check_plan(pairs: list[tuple[Player, Player]], sources: Sources) -> None:
+    """Whatever cannot be joined or drawn is refused before anything is played."""
+    args = sources.args
+    setups = {}
+    for encoder, controller in pairs:
+        for method, count in itertools.product(args.methods, args.num_anchors or [None]):
+            check_pair(encoder, controller, method, count, sources)
+        for visual in args.play_visuals or [None]:
+            rules = {name: getattr(args, name) for name in ("renderer", "sticky_actions", "background")}
+            setup = controller.setup.seen_as(encoder.setup).under(visual, **rules)
+            setups[repr(setup)] = setup
+    for setup in setups.values():
+        setup.make().close()
+
+
+def is_baseline(entry: Entry, entries: list[Entry], args: Args) -> bool:
+    return len(entries) > 1 and entry.method not in args.methods
+
+
+def table_line(entry: Entry, first: Entry, args: Args) -> dict[str, str]:
+    agent, rows = entry.agent, entry.rows
+    joint = agent.joint
+    assert joint
+    line = dict.fromkeys(("encoder", "controller", "under", "method", "anchors", "score", "kept"), "")
+    line |= {"encoder": joint.encoder, "controller": joint.controller, "method": entry.method}
+    if entry.method in ("default", "untrained"):
+        line["method"] += f" ({joint.method})"
+    if args.play_visuals:
+        line["under"] = agent.setup.label
+    if len(args.num_anchors) > 1 and joint.num_anchors:
+        line["anchors"] = f"{joint.num_anchors:,}"
+    line["agreement"] = "" if joint.agreement is None else f"{joint.agreement:.0%} (chance {joint.chance:.0%})"
+    line["map size"] = f"{joint.parameters:,}" if joint.parameters else ""
+    if not args.episodes:
+        return line | {"CKA": "" if joint.cka is None else f"{joint.cka:.2f}"}
+
+    values = [row["score"] for row in rows]
+    digits = 1 if max(map(abs, values)) >= 10 else 2
+    line["score"] = f"{np.mean(values):.{digits}f} +- {np.std(values):.{digits}f}"
+    own = np.mean([row["score"] for row in first.rows])
+    if args.baselines and own > 0:
+        line["kept"] = f"{np.mean(values) / own:z.0%}"
+
+    notes = []
+    cut = [row for row in rows if row["capped"] and (agent.setup.suite.endless or row["length"] == args.max_steps)]
+    if cut:
+        notes.append(f"{len(cut)} of {len(rows)} episodes cut short")
+    distinct = len({row["ending"] for row in rows})
+    if agent.setup.suite.has_one_start and distinct < len(rows):
+        notes.append(f"only {distinct} of {len(rows)} episodes differ")
+    return line | {"note": ", ".join(notes)}
+
+
+def print_table(table: list[dict[str, str]], pairs: list[tuple[Player, Player]], args: Args) -> None:
+    columns = [name for name in table[0] if any(line[name] for line in table)]
+    lines = [columns, *dict.fromkeys(tuple(line[name] for name in columns) for line in table)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    print()
+    for line in lines:
+        print("   ".join(map(str.ljust, line, widths)).rstrip())
+    print()
+    if "score" in columns:
+        print(f"A score is the mean +- the deviation over {args.episodes} episodes.")
+    if "kept" in columns:
+        print("Kept is its share of the controller's own score.")
+    if "agreement" in columns:
+        print("Agreement is with the controller's own actions, on held-out anchors. Chance is that of its commonest.")
+    if "map size" in columns:
+        sizes = sorted({sum(weight.numel() for weight in one.network.parameters()) for _, one in pairs})
+        print(f"Sizes are in parameters. A controller's whole agent has {' or '.join(f'{n:,}' for n in sizes)}.")
+
+
+def panel(entry: Entry, args: Args) -> tuple[str, envs.Setup, envs.Episode]:
+    agent, joint = entry.agent, entry.agent.joint
+    assert joint
+    sampled = None if args.actions is None else args.actions == "sampled"
+    [episode] = agent.play([args.first_episode_seed], sampled, args.max_steps)
+    encoder, controller = (Path(name).name for name in (joint.encoder, joint.controller))
+    if joint.method == "end_to_end":
+        caption = f"own encoder\n{controller}"
+    else:
+        how = "naive join" if joint.method == "naive" else f"stitched by {joint.method}"
+        anchors = f", {joint.num_anchors:,} anchors" if len(args.num_anchors) > 1 and joint.num_anchors else ""
+        caption = f"{how}{anchors}\n{encoder} to {controller}"
+    if args.play_visuals:
+        caption += f", under {agent.setup.label}"
+    return caption, agent.setup, episode
+
+
+def report(run: Any, rows: list[dict[str, Any]], args: Args) -> None:
+    """Send W&B the table of scores, and their mean for a sweep to maximise."""
+    import wandb
+
+    rows = list({row["key"]: row for row in rows}.values())
+    data: list[Any] = [[row.get(name) for name in COLUMNS] for row in rows]
+    log: dict[str, Any] = {"scores": wandb.Table(columns=list(COLUMNS), data=data, allow_mixed_types=True)}
+    for name in ("score", "action_agreement"):
+        values = [row[name] for row in rows if row.get(name) is not None]
+        if values:
+            log[f"eval/{name}"] = np.mean(values)
+    if args.video:
+        path = Path(args.video).expanduser()
+        log["video"] = wandb.Video(str(path), format=path.suffix[1:].lower())  # type: ignore[arg-type]
+    run.log(log)
+    if args.save_agent:
+        run.log_artifact(str(agent_path(args.save_agent)), name=f"agent-{run.id}", type="model")
+
+
+FIRST_COLUMNS = (
+    *("env_id", "encoder", "controller", "encoder_visual", "encoder_seed", "controller_visual", "controller_task"),
+    *("controller_seed", "play_visual", "head", "method", "default", "num_anchors", "actions", "renderer"),
+    *("sticky_actions", "action_agreement", "cka", "episode_seed", "score", "length", "capped", "ending", "key"),
+)  # which every scores file has
 COLUMNS = (
-    "env_id", "encoder", "controller", "encoder_visual", "encoder_seed", "controller_visual", "controller_task",
-    "controller_seed", "play_visual", "head", "method", "default", "num_anchors", "actions", "renderer",
-    "sticky_actions", "action_agreement", "cka", "episode_seed", "score", "length", "capped", "ending", "key",
-)  # fmt: skip
+    *FIRST_COLUMNS,
+    *("encoder_script", "controller_script", "background", "max_steps", "anchors_id", *MAP_SETTINGS),
+    *("chance_agreement", "map_parameters", "agent_hash", "env_hash"),
+)
+
+
+@cache
+def class_code(kind: type) -> str:
+    if kind.__module__.startswith("torch."):
+        return kind.__name__
+    return envs.fingerprint(envs.syntax(textwrap.dedent(inspect.getsource(kind))))
+
+
+def identify_score(agent: Player, sampled: bool, max_steps: int | None) -> dict[str, str]:
+    """All that makes a score what it is, besides the episode's seed. A stored one is reused only if it is the same."""
+    described = describe_agent(agent.network, agent.setup)
+    who = {
+        "weights": agent.weights_hash,
+        "layers": [described[part] for part in ("encoder", "bridge", "controller")],
+        "head": agent.origin["anchors"],
+        "code": sorted({class_code(type(layer)) for layer in agent.network.modules()}),  # type: ignore[arg-type]
+        "behaviour": (100 * described["probe"]["logits"]).round().long().tolist(),  # for what that code calls
+    }
+    where = agent.setup.identity | {"sampled": sampled, "max_steps": max_steps}
+    return {"agent_hash": envs.fingerprint(who), "env_hash": envs.fingerprint(where)}
+
+
+def describe_score(agent: Player, sampled: bool, args: Args, folder: Path) -> dict[str, Any]:
+    """The columns that an agent's episodes share."""
+    setup, joint = agent.setup, agent.joint
+    assert joint
+    encoder, controller = agent.origin["encoder"], agent.origin["controller"]
+    labels = {
+        "env_id": setup.env_id,
+        "encoder": files.portable(joint.encoder),
+        "controller": files.portable(joint.controller),
+        "encoder_visual": files.to_hint(joint.encoder_visual, folder),
+        "controller_visual": files.to_hint(controller["settings"]["visual"], folder),
+        "play_visual": files.to_hint(setup.visual, folder),
+        "controller_task": setup.task,
+        "encoder_seed": encoder["seed"],
+        "controller_seed": controller["seed"],
+        "encoder_script": encoder["script"],
+        "controller_script": controller["script"],
+        "head": "relative" if agent.is_relative else "absolute",
+        "method": joint.method,
+        "default": int(joint.is_default),
+        "num_anchors": joint.num_anchors,
+        "anchors_id": joint.anchors_id,
+        "map_parameters": joint.parameters,
+        "actions": "sampled" if sampled else "greedy",
+        "max_steps": args.max_steps,
+    }
+    for name in ("renderer", "sticky_actions", "background"):
+        labels[name] = getattr(setup, name) if name in setup.suite.settings else None
+    for name in MAP_SETTINGS:
+        labels[name] = files.portable(getattr(args, name)) if joint.method in MAPS else None
+    for name, value in {
+        "action_agreement": joint.agreement,
+        "chance_agreement": joint.chance,
+        "cka": joint.cka,
+    }.items():
+        labels[name] = None if value is None else round(value, 4)
+    for name in ("encoder", "controller", "encoder_script", "controller_script"):
+        if labels[name][0] in "=+-@\t\r":  # =run stays text in a spreadsheet, and is still the path
+            labels[name] = f"./{labels[name]}"
+    return labels | identify_score(agent, sampled, args.max_steps)
+
+
+def csv_lines(path: Path) -> tuple[str, Iterator[list[str]]]:
+    """A scores file's separator, and its lines as lists of cells."""
+
+    def lines() -> Iterator[list[str]]:
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            yield from csv.reader(file, delimiter=delimiter)
+
+    with path.open(encoding="utf-8-sig") as file:
+        delimiter = csv.Sniffer().sniff(file.readline(2**16), delimiters=",;\t").delimiter
+    return delimiter, lines()
+
+
+def column_names(header: list[str]) -> list[str]:
+    return [name.strip().lower().replace(" ", "_") for name in header]
+
+
+def read_scores(path: str | os.PathLike[str]) -> Iterator[dict[str, str]]:
+    """A scores file's rows, as written or as a spreadsheet saved them."""
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise Refusal(f"there is no scores file at {path}: check the path")
+    if path.stat().st_size > MAX_SCORES_BYTES:
+        raise Refusal(f"{path} is over {MAX_SCORES_BYTES >> 30} GiB, the limit for scores: use another file")
+    try:
+        _, lines = csv_lines(path)
+        columns = column_names(next(lines))
+        for name in FIRST_COLUMNS:
+            if columns.count(name) != 1:
+                raise Refusal(f"the first line of {path} must name the column {name!r} once: restore its header")
+        for number, cells in enumerate(lines, 2):
+            row = dict(itertools.zip_longest(columns, map(str.strip, cells[: len(columns)]), fillvalue=""))
+            if row["env_id"]:
+                yield checked_row(row, f"line {number} of {path}")
+    except UnicodeError:
+        raise Refusal(f"{path} is not in UTF-8: save it as CSV UTF-8, or use another file") from None
+    except csv.Error as error:
+        fix = "its first line must be the header, with commas, semicolons or tabs. Mend it, or use another file"
+        raise Refusal(f"{path} is not a scores file ({error}): {fix}") from None
+
+
+def checked_row(row: dict[str, str], place: str) -> dict[str, str]:
+    if not row["key"]:
+        raise Refusal(f"{place} has no key, so it is cut short or shifted: mend or delete it")
+    for name in ("episode_seed", "score", "length", "capped") if row["episode_seed"] else ():
+        if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", row[name]):
+            fix = "write it with a decimal point and nothing between the thousands, or delete the line"
+            raise Refusal(f"{place} has {row[name]!r} for its {name}: {fix}")
+    for name in ("encoder_visual", "controller_visual", "play_visual", "background"):
+        if row.get(name, "").isdigit():  # a spreadsheet takes the colour 008000 for the number 8000
+            row[name] = row[name].zfill(6)
+    return row
 
 
 class Scores:
-    """The output file. It is locked for each row, so several processes can share it."""
+    """The output file. It is locked for each row, and read again if anything else has changed it."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.offset = path, 0
-        self.columns: list[str] = []
-        self.rows: dict[str, dict[str, Any]] = {}
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self.add(None)
+        self.path = path
+        self.keys: set[str] = set()
+        self.results: dict[tuple[str, str, int], tuple[float, int, int, str]] = {}
+        self.state: Any = None
+        if path.is_dir():
+            raise Refusal(f"--out {path} is a folder: name a file, such as {path / 'scores.csv'}")
+        with files.lock(path):
+            self.catch_up()
 
-    def add(self, row: dict[str, Any] | None) -> None:
-        """Read what has been written since the last call, then write the row unless it is among that."""
-        with self.path.open("a+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            if not os.fstat(file.fileno()).st_size:
-                append_row(self.path, COLUMNS)
-            elif os.fstat(file.fileno()).st_size > MAX_BYTES >> 4:
-                raise Refusal(f"{self.path} is over {MAX_BYTES >> 34} GiB, the limit: choose another --out")
-            file.seek(self.offset)
-            self.take(text := file.read().decode("utf-8-sig", errors="replace"))
-            if text and not text.endswith("\n"):
-                append_row(self.path, [])
-            if row and row["key"] not in self.rows:
-                append_row(self.path, [row.get(name) for name in self.columns])
-                self.rows[row["key"]] = row
-            self.offset = file.seek(0, os.SEEK_END)
+    def current_state(self) -> Any:
+        status = self.path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
 
-    def take(self, text: str) -> None:
-        try:
-            reader = csv.DictReader(io.StringIO(text, newline=None), self.columns or None)
-            self.columns = list(reader.fieldnames or ())
-            if missing := [name for name in COLUMNS if name not in self.columns]:
-                raise ValueError(f"its first line lacks a column {missing[0]!r} between commas")
-            for row in reader:
-                if row["key"]:
-                    score = float(row["score"]) if row["episode_seed"] else None
-                    self.rows[row["key"]] = row | {"score": score}
-        except (ValueError, csv.Error) as error:
-            fix = "save it with commas and its own header, or choose another --out"
-            raise Refusal(f"{self.path} is not a scores file as written ({error}): {fix}") from None
+    def catch_up(self) -> None:
+        if not self.path.exists() or not self.path.stat().st_size:
+            files.write_file(self.path, files.csv_line(COLUMNS).encode())
+        if self.current_state() == self.state:
+            return
+        self.keys.clear()
+        for row in read_scores(self.path):
+            self.remember(row)
+        self.delimiter, lines = csv_lines(self.path)
+        header = next(lines)
+        missing = [name for name in COLUMNS if name.lower() not in column_names(header)]
+        with self.path.open("rb") as file:
+            file.seek(-1, os.SEEK_END)
+            ends_in_a_line_break = file.read() == b"\n"
+        if missing or not ends_in_a_line_break:
+            self.rewrite(header, missing, lines)
+        self.columns = column_names(header + missing)
+        self.state = self.current_state()
 
+    def rewrite(self, header: list[str], missing: list[str], lines: Iterator[list[str]]) -> None:
+        """Add empty columns after the header's last. Every cell stays as it is."""
+        with files.replacing(self.path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.writer(file, delimiter=self.delimiter, lineterminator="\n")
+            writer.writerow(header + missing)
+            for cells in lines:
+                writer.writerow(cells[: len(header)] + [""] * len(missing) + cells[len(header) :])
 
-def score(stitched: Stitched, setup: envs.Setup, sources: Sources, scores: Scores, args: Args, bar: Any) -> list[Any]:
-    """A row for each episode: from the file if the very same weights and settings played it before."""
-    encoder, controller, paired = stitched.encoder, stitched.controller, stitched.agreement is not None
-    cell = {
-        "env_id": setup.env_id,
-        "encoder": encoder.name,
-        "controller": controller.name,
-        "encoder_visual": encoder.setup.visual,
-        "encoder_seed": encoder.file["encoder"]["seed"],
-        "controller_visual": controller.setup.visual,
-        "controller_task": setup.task,
-        "controller_seed": controller.file["controller"]["seed"],
-        "play_visual": setup.visual,
-        "head": "relative" if controller.file["anchors"] else "absolute",
-        "method": stitched.method,
-        "default": int(stitched.is_default),
-        "num_anchors": stitched.num_anchors,
-        "actions": "sampled" if is_sampled(setup, args) else "greedy",
-        "renderer": None if setup.is_atari else setup.renderer,
-        "sticky_actions": setup.sticky_actions if setup.is_atari else None,
-        "action_agreement": None,
-        "cka": None,
-    }
-    nameless = cell | {"encoder": encoder.digest, "controller": controller.digest}
-    source: list[Any] = [nameless, asdict(setup), args.max_steps, *setup.checksums]
-    if stitched.method in MAPS:
-        source += [args.svd_scaling, args.kernel_features, args.seed]
-    if stitched.method == "unpaired":
-        source += [sources.recordings.meta.get("id"), sources.recordings.count]
-    if paired and (anchors := sources.anchors):
-        source += anchors.digest(encoder, controller)
-        similarity = cka(anchors.latents(encoder)[1][:, -1], anchors.latents(controller)[1][:, -1])
-        cell |= {"action_agreement": round(stitched.agreement or 0, 4), "cka": round(similarity, 4)}
+    def remember(self, row: dict[str, Any]) -> None:
+        self.keys.add(row["key"])
+        if row.get("agent_hash") and row.get("episode_seed") not in (None, ""):
+            seed, length, capped = (int(float(row[name])) for name in ("episode_seed", "length", "capped"))
+            self.results[row["agent_hash"], row["env_hash"], seed] = float(row["score"]), length, capped, row["ending"]
 
-    seeds = range(args.first_episode_seed, args.first_episode_seed + args.episodes)
-    keys = {seed: digest_of(source, seed) for seed in seeds or [None]}
-    if not seeds:
-        scores.add(cell | {"score": None, "key": keys[None]})
-    missing = [seed for seed in seeds if keys[seed] not in scores.rows]
-    bar.update(len(seeds) - len(missing))
-    for episode in envs.play(setup, stitched.agent.policy, missing, is_sampled(setup, args), args.max_steps):
-        result = {"episode_seed": episode.seed, "score": round(episode.score, 3), "length": len(episode.actions)}
-        ending = digest_of(episode.actions[-300:], episode.rewards[-300:])[:9]  # no-ops shift only a game's start
-        scores.add(cell | result | {"capped": int(episode.capped), "ending": ending, "key": keys[episode.seed]})
-        bar.update()
-    return [scores.rows[key] | cell for key in keys.values()]
+    def find(self, labels: dict[str, Any], seed: int) -> dict[str, Any] | None:
+        """An episode's result, under whatever name it was played."""
+        result = self.results.get((labels["agent_hash"], labels["env_hash"], seed))
+        if not result:
+            return None
+        return dict(zip(("episode_seed", "score", "length", "capped", "ending"), (seed, *result), strict=True))
+
+    def add(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Write the row, unless the file has it."""
+        row = row | {"key": envs.fingerprint(row)}
+        with files.lock(self.path):
+            self.catch_up()
+            if row["key"] not in self.keys:
+                cells = {name.lower(): value for name, value in row.items()}
+                files.append_line(self.path, files.csv_line(map(cells.get, self.columns), self.delimiter))
+                self.remember(row)
+                self.state = self.current_state()
+        return row
 
 
-def is_sampled(setup: envs.Setup, args: Args) -> bool:
-    return args.actions == "sampled" if args.actions else setup.is_atari
+class Graph(nn.Module):
+    """A frozen network of any class as plain data: a list of steps, as tools/import_agent.py traces it.
 
+    A step names an operator, its arguments, and the slot for its result. The argument {"slot": name} reads a slot.
+    """
 
-def print_table(title: str, cells: dict[tuple[str, str], list[Any]], method: str) -> None:
-    def summary(rows: list[Any]) -> str:
-        first, values = rows[0], [row["score"] for row in rows]
-        notes = [first["method"]] * (first["method"] != method)
-        if first["cka"] is not None and first["method"] != "end_to_end":
-            notes += [f"{first['action_agreement']:.0%} agree"]
-        if values[0] is None:
-            return ", ".join(notes + ([f"CKA {first['cka']:.2f}"] if first["cka"] is not None else [])) or "-"
-        if first["renderer"] is None:  # Atari. A race differs by its track, and its time limit is part of the task.
-            if (distinct := len({row["ending"] for row in rows})) < len(rows):
-                notes += [f"only {distinct} of {len(rows)} episodes differ"]
-            if capped := sum(int(row["capped"]) for row in rows):
-                notes += [f"{capped} capped"]
-        return f"{np.mean(values):.1f} +- {np.std(values):.1f}" + f" ({', '.join(notes)})" * bool(notes)
+    # A file may come from a stranger, so it can name only what computes a new value from its arguments.
+    OPERATORS: ClassVar[list[str]] = """
+        _to_copy abs adaptive_avg_pool2d adaptive_max_pool2d add addmm amax amin any arange avg_pool2d bitwise_and
+        bitwise_not bmm cat clamp constant_pad_nd conv2d convolution cos cumsum div elu eq erf exp expand expm1 flip
+        floor full full_like gather ge gelu group_norm gt hardtanh index index_select layer_norm le leaky_relu linear
+        log log1p log_softmax logical_not lt max max_pool2d maximum mean min minimum mm mul ne neg permute pow
+        reciprocal relu repeat reshape round rsqrt scaled_dot_product_attention select sigmoid sin slice softmax
+        split_with_sizes sqrt squeeze sub sum sym_size tanh unsqueeze upsample_bicubic2d upsample_bilinear2d
+        upsample_nearest2d var where
+    """.split()  # noqa: SIM905
+    ON_SIZES = ("add", "floordiv", "getitem", "mul", "sub")  # Python's own, for the batch size and for tuples
+    DTYPES = ("bool", "uint8", "int32", "int64", "float32", "float64")
 
-    encoders, controllers = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
-    lines = [["encoder \\ controller", *controllers]]
-    lines += [[encoder, *(summary(cells[encoder, controller]) for controller in controllers)] for encoder in encoders]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    print(f"\n{title}", *("   ".join(map(str.ljust, line, widths)).rstrip() for line in lines), sep="\n")
+    def __init__(self, steps: list[dict[str, Any]], shapes: dict[str, list[int]]) -> None:
+        super().__init__()
+        self.steps = steps
+        self.shapes = shapes
+        for step in steps:
+            self.function(step["operator"])  # a file that names anything else is refused before any step runs
+        for name, shape in shapes.items():
+            self.register_buffer(name, torch.zeros(shape))
 
+    @classmethod
+    def function(cls, name: str) -> Any:
+        """One of ON_SIZES, or an ATen operator with its overload, such as add.Tensor."""
+        if name in cls.ON_SIZES:
+            return getattr(operator, name)
+        family, _, overload = name.partition(".")
+        if family in cls.OPERATORS and overload in getattr(torch.ops.aten, family).overloads():
+            function = getattr(getattr(torch.ops.aten, family), overload)
+            if not function._schema.is_mutable:
+                return function
+        raise TypeError(f"{name} is not among the operators that an agent file may hold")
 
-# ---- Files ----
+    def forward(self, pixels: Tensor) -> Tensor:
+        slots: dict[str, Any] = {name: getattr(torch, name) for name in self.DTYPES}
+        slots.update(self._buffers, input=pixels, device=pixels.device)
 
+        def read(argument: Any) -> Any:
+            if isinstance(argument, list):
+                return [read(part) for part in argument]
+            return slots[argument["slot"]] if isinstance(argument, dict) else argument
 
-def write_atomically(path: Path, content: bytes | memoryview) -> None:
-    """Whatever happens, the path holds either its old content or all of the new."""
-    partial_path = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial_path.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial_path.replace(path)
-    except OSError as error:
-        raise Refusal(f"cannot write {path} ({error.strerror}): free some space or choose another path") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial_path.unlink()
-
-
-def append_row(path: Path, values: Iterable[Any]) -> None:
-    """Add a whole line to a CSV file, or nothing."""
-    csv.writer(line := io.StringIO(), lineterminator="\n").writerow(values)
-    with path.open("ab", buffering=0) as file:
-        size, content, written = file.tell(), line.getvalue().encode(), 0
-        with contextlib.suppress(OSError):
-            written = file.write(content)
-        if written < len(content):
-            file.truncate(size)
-            raise Refusal(f"cannot write {path} (the disk is full): free some space and run the command again")
+        for step in self.steps:
+            keywords = {name: read(argument) for name, argument in step["keywords"].items()}
+            slots[step["result"]] = self.function(step["operator"])(*read(step["arguments"]), **keywords)
+        return slots["output"]
 
 
 def save_torch(path: Path, kind: str, content: dict[str, Any]) -> None:
     buffer = io.BytesIO()
     torch.save({**content, "kind": kind, "format_version": FORMAT_VERSION}, buffer)
-    write_atomically(path, buffer.getbuffer())
+    files.write_file(path, buffer.getbuffer())
 
 
-@contextlib.contextmanager
-def reading(path: Path, kind: str) -> Iterator[None]:
-    """Check an archive's size before it is opened, and turn any failure to read it into one line."""
-    if not path.is_file():
-        raise Refusal(f"there is no {kind} file at {path}: check the path, or finish the command that writes it")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
-                raise Refusal(f"{path} unpacks to over {MAX_BYTES >> 30} GiB, the limit: use a smaller {kind} file")
-            names = {Path(name).name for name in archive.namelist()}
-            found = "anchor" if "meta.npy" in names else "agent" if "data.pkl" in names else kind
-            if found != kind != "checkpoint":
-                raise Refusal(f"{path} looks like an {found} file, where an {kind} file belongs: check the flags")
-        yield
-    except Refusal:
-        raise
-    except Exception as error:
-        cause = "damaged, from another program, or holds pickled code, which is never run"
-        raise Refusal(f"{path} is not a readable {kind} file (it is {cause}): make it again") from error
-
-
-def check_format(path: Path, kind: str, header: dict[str, Any]) -> None:
-    if header["kind"] != kind:
-        raise Refusal(f"{path} is of kind {header['kind']!r}, not {kind!r}: name the {kind} file instead")
-    if header["format_version"] > FORMAT_VERSION:
-        raise Refusal(f"{path} has format {header['format_version']}, newer than this release reads: upgrade")
-
-
-def load_torch(path: Path, kind: str) -> dict[str, Any]:
-    with reading(path, kind):
-        content = torch.load(path, map_location="cpu", weights_only=True)
-        check_format(path, kind, content)
-        return content
-
-
-def anchor_header(path: Path) -> dict[str, Any]:
-    with reading(path, "anchor"), np.load(path, allow_pickle=False) as file:
-        meta = json.loads(file["meta"].item())
-        check_format(path, "anchor", meta)
-        return meta | {"setup": asdict(envs.Setup(**meta["setup"])), "visuals": list(meta["visuals"])}
-
-
-def check_anchors(path: Path, meta: dict[str, Any], setup: envs.Setup, visuals: list[str], driver: str = "") -> None:
-    theirs, collect = envs.Setup(**meta["setup"]), "Run: python collect_anchors.py"
-    game = f"--drivers {shlex.quote(driver)}" if driver else f"--env-id {setup.env_id} {setup.flags}"
-    fix = f"{collect} {game} --visuals {shlex.join(visuals)} --out anchors/new.npz"
-    if "alone" in meta:
-        raise Refusal(f"{path} holds no pairs, so it serves only --methods unpaired. {fix}")
-    if (theirs.env_id, theirs.preprocessing) != (setup.env_id, setup.preprocessing):
-        raise Refusal(f"{path} holds {theirs.env_id} with {theirs.flags}, which does not fit. {fix}")
-    if missing := sorted(set(visuals) - set(meta["visuals"])):
-        raise Refusal(f"{path} has no {' or '.join(missing)} frames. "
-                      f"{collect} --add --visuals {shlex.join([*missing, '--out', str(path)])}")  # fmt: skip
-
-
-def read_anchors(path: Path, setup: envs.Setup) -> tuple[dict[str, Any], np.ndarray]:
-    """An anchor file's header, and its frames under the setup's visual."""
-    check_anchors(path, meta := anchor_header(path), setup, [setup.visual])
-    with reading(path, "anchor"), np.load(path, allow_pickle=False) as file:
-        frames = file[f"frames_{meta['visuals'].index(setup.visual)}"]
-        if frames.dtype != np.uint8 or frames.shape != (meta["count"], *setup.shape):
-            raise ValueError("the frames do not match the header")
-    return meta, frames
+def constructor_arguments(layer: Any) -> dict[str, Any]:
+    """Torch's layers keep their arguments under the same names, except for its transformers."""
+    names = inspect.signature(type(layer)).parameters
+    arguments = {name: getattr(layer, name) for name in names if hasattr(layer, name)}
+    if isinstance(layer, nn.TransformerEncoder):
+        arguments["encoder_layer"] = layer.layers[0]
+    if isinstance(layer, nn.TransformerEncoderLayer):
+        arguments.update(
+            d_model=layer.self_attn.embed_dim,
+            nhead=layer.self_attn.num_heads,
+            batch_first=layer.self_attn.batch_first,
+            dim_feedforward=layer.linear1.out_features,
+            bias=layer.linear1.bias,
+            dropout=layer.dropout.p,
+            layer_norm_eps=layer.norm1.eps,
+            activation=getattr(layer.activation, "__name__", layer.activation),
+        )
+    if "bias" in arguments:
+        arguments["bias"] = arguments["bias"] is not None
+    return arguments
 
 
 def describe(layer: nn.Module) -> dict[str, Any]:
-    """A layer as plain data: its class and, for one of torch's own, the arguments that make it again."""
+    """A layer as plain data: its class and, if any script can make it, the arguments that make it again."""
     kind = type(layer)
     if kind is nn.Sequential:
-        return {"type": "Sequential", "layers": {name: describe(part) for name, part in layer._modules.items() if part}}
-    if getattr(nn, kind.__name__, None) is not kind:
+        parts = {name: describe(part) for name, part in layer._modules.items() if part is not None}
+        return {"type": "Sequential", "layers": parts}
+    if kind is not getattr(nn, kind.__name__, None) and kind.__name__ != "Graph":  # stitch_eval.py defines that one
         return {"type": f"script.{kind.__name__}"}
-    names = inspect.signature(kind).parameters
-    options = {name: getattr(layer, name) for name in names if hasattr(layer, name)}
-    if "bias" in options:
-        options["bias"] = options["bias"] is not None
-    plain = json.dumps(options, default=lambda value: value.item() if isinstance(value, np.generic) else None)
-    return {"type": kind.__name__, "options": json.loads(plain)}
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, nn.Module):
+            return describe(value)
+        return value.item() if isinstance(value, np.generic) else None
+
+    return {"type": kind.__name__, "options": json.loads(json.dumps(constructor_arguments(layer), default=plain))}
 
 
-def digest_of(*values: Any) -> str:
-    """A short hash, which starts with a letter so that no spreadsheet takes it for a number."""
-    return "h" + hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+def describe_agent(agent: Agent, setup: envs.Setup) -> dict[str, Any]:
+    """All that another script needs to rebuild an agent, and to check that it has."""
+    inputs = {name: getattr(agent.encoder, name) for name in ("per_frame", "scale", "motion")}
+    probe = np.random.default_rng(0).integers(256, size=(2, *setup.shape), dtype=np.uint8)
+    return {
+        "encoder": inputs | {"layers": describe(agent.encoder.layers)},
+        "bridge": describe(agent.bridge),
+        "controller": {name: describe(part) for name, part in agent.controller.named_children()},
+        "weights": dict(agent.state_dict()),
+        "probe": {"observations": torch.from_numpy(probe), "logits": torch.from_numpy(agent.policy(probe))},
+    }
+
+
+def hash_tensors(tensors: Iterable[Tensor]) -> str:
+    content = hashlib.sha256()
+    for tensor in tensors:
+        content.update(tensor.cpu().contiguous().numpy().data)
+    return envs.fingerprint(content.hexdigest())
+
+
+def save_agent(agent: Player, path: Path) -> Path:
+    path = path if path.suffix == ".pt" else path / "agent.pt"
+    network = copy.deepcopy(agent.network).cpu()
+    if agent.origin["controller"] is None:
+        network.controller = Controller(nn.Sequential(), nn.Identity(), nn.Identity())
+    content = describe_agent(network, agent.setup)
+    if '"script.' in json.dumps(content["bridge"]):
+        raise Refusal(f"{agent.name} has a map with layers of its own, which no script could open: use torch's own")
+    for half in ("encoder", "controller"):
+        origin = agent.origin[half]
+        if origin:
+            visual = files.to_hint(origin["settings"].get("visual", agent.setup.visual), path.parent)
+            content[half] |= origin | {"settings": origin["settings"] | {"visual": visual}}
+    content["setup"] = agent.setup.stored(path.parent)
+    content["settings"] = content["controller"].get("settings", {}) | {"visual": content["setup"]["visual"]}
+    content["anchors"] = agent.origin["anchors"]
+    content["continuous"] = agent.continuous
+    if agent.joint:
+        content["stitched"] = {
+            name: files.portable(getattr(agent.joint, name)) for name in ("encoder", "controller", "method")
+        }
+
+    with files.lock(path):
+        if path.with_name("checkpoint.pt").exists():
+            raise Refusal(f"saving would write over the training run in {path.parent}: choose another path")
+        if not path.exists():
+            save_torch(path, "agent", content)
+            return path
+        there = load_torch(path, "agent")
+    same_weights = hash_tensors(there["weights"].values()) == hash_tensors(content["weights"].values())
+    if not same_weights or envs.Setup.from_stored(there["setup"], path.parent) != agent.setup:
+        raise Refusal(f"saving would write over another agent at {path}: delete it, or choose another path")
+    return path
+
+
+def agent_path(name: str | os.PathLike[str]) -> Path:
+    path = Path(name).expanduser()
+    return path / "agent.pt" if path.is_dir() else path
+
+
+def load_torch(path: Path, kind: str) -> dict[str, Any]:
+    """An agent or a checkpoint."""
+    with files.reading(path, kind):
+        content = torch.load(path, map_location="cpu", weights_only=True)
+        if "kind" not in content:
+            raise files.foreign_model(path)
+        if content["kind"] != kind:
+            raise Refusal(f"{path} is of kind {content['kind']!r}, not {kind!r}: name the {kind} file instead")
+        if content["format_version"] > FORMAT_VERSION:
+            raise Refusal(f"{path} has format {content['format_version']}, newer than this release reads: upgrade")
+        return upgrade(content)
+
+
+def upgrade(content: dict[str, Any]) -> dict[str, Any]:
+    """Fill in what an earlier release did not store, and drop what it stored to no purpose."""
+    if content.get("anchors"):
+        content["anchors"].setdefault("decorrelate", False)
+    content.setdefault("continuous", False)
+    identity = content.get("identity", {})
+    if identity.pop("layers", None):
+        identity.setdefault("decorrelate", False)
+        identity.update(init_from=None, freeze=None)
+        identity["visual"] = envs.Setup(identity.get("env_id", "CarRacing"), identity["visual"]).content
+    return content
+
+
+def load_script(name: str | os.PathLike[str]) -> ModuleType:
+    """Run a file or a module that the user has named."""
+    path = Path(name).expanduser()
+    try:
+        if path.suffix != ".py":
+            sys.path.append(os.getcwd())
+            return importlib.import_module(str(name))
+        sys.path.append(str(path.resolve().parent))  # for the modules beside it
+        module_name = f"{path.stem}_{len(sys.modules)}" if path.stem in sys.modules else path.stem
+        script = sys.modules[module_name] = ModuleType(module_name)
+        script.__file__ = str(path.resolve())
+        exec(compile(path.read_bytes(), script.__file__, "exec"), vars(script))
+        return script
+    except Exception as error:
+        raise Refusal(f"the script {name} does not import ({error!r}): name a Python file or module") from error
 
 
 def build(layer: dict[str, Any]) -> Any:
-    """The layer that `describe` described. Only torch's own layers can be named."""
-    if layer["type"] == "Sequential":
-        return nn.Sequential(OrderedDict((name, build(part)) for name, part in layer["layers"].items()))
-    kind = getattr(nn, layer["type"])
-    if (
-        not (kind.__module__.startswith("torch.nn.modules.") and issubclass(kind, nn.Module))
-        or "device" in layer["options"]
-    ):
-        raise TypeError(f"{layer['type']} is not a layer")
-    return kind(**layer["options"])
+    """The layer that a file describes. Besides Graph, it can name only torch's own."""
+    name = layer["type"]
+    if name == "Sequential":
+        return nn.Sequential(OrderedDict((key, build(part)) for key, part in layer["layers"].items()))
+    if name == "Graph":
+        return Graph(**layer["options"])
+    kind: Any = getattr(nn, name, None)
+    is_torchs = isinstance(kind, type) and issubclass(kind, nn.Module) and "nn.modules." in kind.__module__
+    if not is_torchs or "device" in layer["options"]:
+        raise TypeError(f"{name.removeprefix('script.')} is not one of torch's own layers")
+    options = {key: build(value) if isinstance(value, dict) else value for key, value in layer["options"].items()}
+    return kind(**options)
+
+
+def made_by(script: ModuleType, settings: dict[str, Any], num_outputs: int) -> Any:
+    """A fresh agent from a trainer's `make_agent`."""
+    flags = {one.name: settings[one.name] for one in fields(script.Args) if one.name in settings}
+    flags = {name: os.path.expanduser(value) if isinstance(value, str) else value for name, value in flags.items()}
+    if os.path.isabs(flags.get("visual", "")):  # an agent outlives its pictures
+        del flags["visual"]
+    with torch.random.fork_rng(devices=[]):
+        return script.make_agent(script.Args(**flags), num_outputs)
 
 
 def rebuild(file: dict[str, Any], encoder_script: ModuleType | None, controller_script: ModuleType | None) -> Agent:
-    """An agent from its file's description, or with either half made by a script."""
-
-    def scripted(script: ModuleType, part: str) -> Any:
-        settings = {name: value for name, value in file[part]["settings"].items() if hasattr(script.Args, name)}
-        with torch.device("cpu"):
-            return script.make_agent(script.Args(**settings), file["probe"]["logits"].shape[1])
-
-    with torch.device("meta"):  # nothing is allocated: the file's own tensors become the weights
-        if encoder_script:
-            encoder = scripted(encoder_script, "encoder").encoder
-        else:
-            inputs = {name: file["encoder"][name] for name in ("per_frame", "scale", "motion")}
-            encoder = Encoder(build(file["encoder"]["layers"]), centre=[0.0] * 3, **inputs)
-        if controller_script:
-            whole = scripted(controller_script, "controller")
-            head, controller = whole.head, whole.controller
-        else:
-            head = RelativeHead(1, 1) if file["anchors"] else nn.Identity()
+    """An agent from its file's description, or with either half made by a script. Raises why it cannot be done."""
+    expected = file["probe"]["logits"]
+    if encoder_script:
+        encoder = made_by(encoder_script, file["encoder"]["settings"], expected.shape[1]).encoder
+    else:
+        inputs = {name: file["encoder"][name] for name in ("per_frame", "scale", "motion")}
+        centre = file["weights"]["encoder.centre"].tolist()
+        with torch.device("meta"):  # nothing is allocated: the file's own tensors become the weights
+            encoder = Encoder(build(file["encoder"]["layers"]), centre=centre, **inputs)
+    if controller_script:
+        whole = made_by(controller_script, file["controller"]["settings"], expected.shape[1])
+        head, controller = whole.head, whole.controller
+    else:
+        head = RelativeHead(1, 1) if file["anchors"] else nn.Identity()
+        with torch.device("meta"):
             controller = Controller(*(build(file["controller"][name]) for name in ("layers", "actor", "critic")))
-        if file["anchors"]:
-            head.decorrelate = file["anchors"].get("decorrelate", False)
-            head.anchors = file["weights"]["head.anchors"]  # after `relative`, these are as wide as another encoder
+    if file["anchors"]:
+        head.decorrelate = file["anchors"]["decorrelate"]
+        head.anchors = file["weights"]["head.anchors"]  # after `relative`, these are as wide as another encoder
+    with torch.device("meta"):
         agent = Agent(encoder, build(file["bridge"]), head, controller)
-    agent.load_state_dict(file["weights"], assign=True)
-    return agent.eval()
+
+    parts = tuple(f"{name}." for name, _ in agent.named_children())  # an auxiliary head plays no part
+    agent.load_state_dict({name: one for name, one in file["weights"].items() if name.startswith(parts)}, assign=True)
+    with torch.no_grad():
+        logits, _ = agent.eval()(file["probe"]["observations"])
+    if not (logits - expected).abs().max() <= 1e-3 * expected.abs().max():
+        raise ValueError("it does not act as it did when it was saved")
+    return agent
 
 
-def load_agent(name: str, scripts: list[ModuleType], device: torch.device) -> Trained:
-    path = Path(name).expanduser()
-    path = path / "agent.pt" if path.is_dir() else path
+def open_agent(path: Path, scripts: list[ModuleType]) -> tuple[Agent, envs.Setup, dict[str, Any]]:
+    """An agent file's network, setup and content."""
     file = load_torch(path, "agent")
-    with reading(path, "agent"), path.open("rb") as stream:
-        setup, digest = envs.Setup(**file["setup"]), hashlib.file_digest(stream, "sha256").hexdigest()
-        probe, expected = file["probe"]["observations"], file["probe"]["logits"]
-        origins = sorted({f"{file[part]['script']}.py" for part in ("encoder", "controller")})
-        if sum(tensor.nbytes for tensor in (probe, *file["weights"].values())) > MAX_BYTES:
-            raise Refusal(f"{path} holds over {MAX_BYTES >> 30} GiB of tensors, the limit: use a smaller agent")
+    with files.reading(path, "agent"), path.open("rb") as stream:
+        setup = envs.Setup.from_stored(file["setup"], path.parent)
+        file["hash"] = hashlib.file_digest(stream, "sha256").hexdigest()
+        halves = [file[half] for half in ("encoder", "controller") if "script" in file[half]]
+        for half in halves:
+            visual = files.from_hint(half["settings"].get("visual", setup.visual), path.parent)
+            half["settings"] = half["settings"] | {"visual": visual}
+        if sum(one.nbytes for one in (file["probe"]["observations"], *file["weights"].values())) > files.MAX_BYTES:
+            raise Refusal(f"{path} holds over {files.MAX_BYTES >> 30} GiB of tensors, the limit: use a smaller agent")
+
+    trainers = [script for script in scripts if hasattr(script, "make_agent")]
+    failures = []
+    for makers in itertools.product([None, *trainers], repeat=2):
+        try:
+            return rebuild(file, *makers), setup, file
+        except Exception as error:  # the wrong way to rebuild it can fail in any manner
+            failures.append(error)
+    reasons = "; ".join(dict.fromkeys(" ".join(str(error).split()) for error in reversed(failures)))
+    names = sorted({f"{half['script']}.py" for half in halves})
+    fix = f"Name the script that trained it: --script {shlex.join(names)}, or script={names} in Python"
+    for kept in sorted(path.parent.glob("script_*.py")):
+        fix += f". {kept} is a copy of it as it was"
+    raise Refusal(f"{path} cannot be rebuilt ({reasons}). {fix}") from failures[-1]
+
+
+def load_agent(path: str | os.PathLike[str], script: Any = (), device: str = "auto") -> Player:
+    """The agent in a run directory or a file. `script` names one or more files or modules to run first."""
+    scripts = [script] if isinstance(script, str | os.PathLike | ModuleType) else script
+    modules = [one if isinstance(one, ModuleType) else load_script(one) for one in scripts]
+    path = agent_path(path)
+    network, setup, file = open_agent(path, modules)
+    origin: dict[str, Any] = {"anchors": file["anchors"]}
+    for half in ("encoder", "controller"):
+        kept = {name: file[half][name] for name in ("script", "seed", "settings", "greedy") if name in file[half]}
+        origin[half] = kept or None
     name = str(path.parent if path.name == "agent.pt" else path)
-    for halves in itertools.product([None, *scripts], repeat=2):
-        with contextlib.suppress(Exception):  # the wrong way to rebuild it can fail in any manner
-            agent = rebuild(file, *halves)
-            if (agent(probe)[0] - expected).abs().max() <= 1e-3 * expected.abs().max():
-                # A name such as =run stays text in a spreadsheet, and is still the path.
-                return Trained(f"./{name}" if name[0] in "=+-@\t\r" else name, digest, setup, agent.to(device), file)
-    raise Refusal(f"{path} does not act as it did when saved: it has layers of its own, or is damaged. "
-                  f"Name the script that trained it, as in --script {' '.join(origins)}")  # fmt: skip
+    agent = Player(name, setup, network.to(pick_device(str(device))), origin, file["continuous"])
+    agent.file_hash = file["hash"]
+    return agent
 
 
-def load_script(name: str) -> ModuleType:
-    path = Path(name).expanduser()
-    spec = importlib.util.spec_from_file_location(f"script_{digest_of(name)}", path)
-    if not (path.is_file() and spec and spec.loader):
-        raise Refusal(f"--script {name} is not a Python file: name the copied trainer")
-    script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(script)
-    except Exception as error:
-        raise Refusal(f"--script {name} does not import ({error!r}): mend it") from None
-    return script
+def load_pairs(args: Args) -> list[tuple[Player, Player]]:
+    """Each controller with each encoder. Agents that are named on one side only meet themselves."""
+    scripts = [load_script(name) for name in args.script]
+
+    @cache
+    def load(name: str) -> Player:
+        return load_agent(name, scripts, args.device)
+
+    if not (args.encoders and args.controllers):
+        return [(load(name), load(name)) for name in args.encoders or args.controllers]
+    pairs = []
+    for controller in map(load, args.controllers):
+        for name in args.encoders:
+            prefix, colon, visual = name.partition(":")
+            if colon and prefix.lower() == "untrained":
+                pairs.append((untrained(controller, visual, args.seed, args.background), controller))
+            else:
+                pairs.append((load(name), controller))
+    return pairs
 
 
-@contextlib.contextmanager
-def tracking(args: Args, name: str, run_id: str | None = None) -> Iterator[Any]:
-    """A W&B run. Under a sweep, the sweep's agent has chosen its id."""
+def recorded_flags(args: Args) -> dict[str, Any]:
+    """The flags as plain data, with no home directory in their paths."""
+    flags = json.loads(json.dumps(asdict(args), default=str))
+    return {name: files.portable(value) for name, value in flags.items()}
+
+
+def start_wandb(args: Args, name: str, run_id: str | None = None) -> Any:
+    """W&B's own variables, which a sweep's agent sets too, win over our defaults."""
     import wandb
 
-    where: dict[str, Any] = {"project": args.wandb_project_name, "entity": args.wandb_entity, "id": run_id}
-    where = {} if os.environ.get("WANDB_SWEEP_ID") else where | {"resume": "allow" if run_id else None}
     try:
-        run = wandb.init(name=name, config=asdict(args), **where)
+        return wandb.init(
+            project=args.wandb_project_name or os.environ.get("WANDB_PROJECT", "zero-shot-stitching"),
+            entity=args.wandb_entity,
+            name=os.environ.get("WANDB_NAME", name),
+            id=os.environ.get("WANDB_RUN_ID", run_id),
+            resume=None if os.environ.get("WANDB_SWEEP_ID") else "allow",
+            config=recorded_flags(args),
+        )
     except wandb.Error as error:
+        if run_id:  # W&B never takes back the id of a run that was deleted there
+            return start_wandb(args, name)
         raise Refusal(f"W&B did not start ({error}): run `wandb login`, or set WANDB_MODE=offline") from None
-    try:
-        yield run
-    finally:
-        run.finish(exit_code=int(sys.exception() is not None))
 
 
-# ---- The command line ----
+RANGES: dict[str, tuple[float, float]] = {
+    "kernel_features": (1, 16_384),
+    "seed": (0, 2**32),
+    "episodes": (0, 100_000),
+    "first_episode_seed": (0, 199_999),
+    "max_steps": (1, 10**9),
+    "torch_threads": (1, 1024),
+}
 
 
-def tidy(argv: list[str]) -> list[str]:
-    """Respell for tyro what people type and `wandb agent` sends: --flag=False, 1e6 for a count, Paper, [a, b]."""
-    kinds = {one.name: str(one.type) for one in fields(Args)}
-    words: list[str] = []
-    kind = ""
+def whole_number(word: str) -> str:
+    """1e6, 1000000.0 and 1,000,000 as tyro takes them. It reports any other word itself."""
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", word):
+        return word.replace(",", "")
+    with contextlib.suppress(ValueError):
+        if not word.isdigit() and float(word).is_integer():
+            return str(int(float(word)))
+    return word
+
+
+def list_items(flag: str, word: str, of_numbers: bool) -> list[str]:
+    """`wandb agent` sends a list as the one word ['a', 'b'], and people type a,b."""
+    if os.path.exists(word) or ("=" in word and not word.startswith("[")):
+        return [word]
+    if of_numbers and re.fullmatch(r"\d{1,3}(,\d{3})+", word):
+        raise Refusal(f"{flag} {word} could be one number or several: leave out the commas, or use spaces")
+    items = [item.strip(" '\"") for item in word.strip("[]").split(",")]
+    return [item for item in items if item]
+
+
+def respell(flag: str, words: list[str], hint: Any) -> list[str]:
+    """A flag and its words, from what people type and `wandb agent` sends to what tyro takes."""
+    types = [hint, *get_args(hint)]
+    choices = [choice for one in types if get_origin(one) is Literal for choice in get_args(one)]
+    if bool in types:
+        choices += [True, False]
+    spellings = {str(choice).lower(): str(choice) for choice in choices}
+    if get_origin(hint) is list:
+        words = [item for word in words for item in list_items(flag, word, of_numbers=int in types)]
+    if int in types:
+        words = [whole_number(word) for word in words]
+    words = [word if word in choices else spellings.get(word.lower(), word) for word in words]
+    if hint is bool and words == ["True"]:
+        return [flag]
+    if hint is bool and words == ["False"]:
+        return [flag.replace("--", "--no-", 1)]
+    return [flag, *words]
+
+
+def parse_flags(kind: Any, argv: list[str], description: str | None, defaults: dict[str, Any] | None = None) -> Any:
+    """A dataclass of flags. A list that is given twice has the items of both."""
+    hints = {f"--{name.replace('_', '-')}": hint for name, hint in get_type_hints(kind).items()}
+    positional: list[str] = []
+    given: dict[str, list[str]] = {}
+    words = positional
     for word in argv:
-        if word.startswith("--"):
-            flag, equals, word = word.partition("=")
-            words.append(flag.replace("_", "-"))
-            kind = kinds.get(flag[2:].replace("-", "_"), "")
-            if not equals:
-                continue
-        if "bool" in kind and word.lower() in ("true", "false") and words[-1].startswith("--"):
-            if "None" in kind:
-                words.append(word.title())
-            elif word.lower() == "false":
-                words[-1] = f"--no-{words[-1][2:]}"
+        if not word.startswith("--"):
+            words.append(word)
             continue
-        is_list = "list" in kind and not os.path.exists(word)
-        for item in [part.strip(" '\"") for part in word.strip("[]").split(",")] if is_list else [word]:
-            with contextlib.suppress(ValueError):
-                if "int" in kind and (number := float(item.replace(",", "_"))).is_integer():
-                    item = str(int(number))
-            if item or not is_list:
-                words.append(item.lower() if "Literal" in kind and (item != "None" or "'none'" in kind) else item)
-    return words
+        flag, equals, value = word.partition("=")
+        flag = flag.replace("_", "-")
+        earlier = given.pop(flag, [])
+        words = given[flag] = earlier if get_origin(hints.get(flag)) is list else []
+        if equals:
+            words.append(value)
+    respelled = [word for flag, words in given.items() for word in respell(flag, words, hints.get(flag))]
+    default = kind(**defaults) if defaults else tyro.MISSING_NONPROP
+    return tyro.cli(kind, args=positional + respelled, default=default, description=description)
 
 
-def parse_flags(argv: list[str], defaults: dict[str, Any]) -> Args:
-    """Parse with a section of --help for each group of Args, and a mistake on one line."""
-    groups = {group.__name__.lower(): group for group in reversed(Args.__bases__)}
-    layout, base = make_dataclass("Flags", groups.items()), asdict(Args(**defaults))
-    default = layout(*(group(**{one.name: base[one.name] for one in fields(group)}) for group in groups.values()))
-    try:
-        with contextlib.redirect_stderr(io.StringIO()) as complaint:
-            parsed = tyro.cli(
-                layout, args=tidy(argv), default=default, description=__doc__, config=(tyro.conf.OmitArgPrefixes,)
-            )
-    except SystemExit as exit:
-        if not exit.code:
-            raise
-        text = re.sub(r"\x1b\[[0-9;]*m|[\u2500-\u257f]", " ", complaint.getvalue()).split("For full helptext")[0]
-        text = re.sub(r"^(.+?) \1\b", r"\1", " ".join(text.split()))  # a heading may repeat the message's first words
-        raise Refusal(f"{text} (see --help)") from None
-    args = Args(**{name: value for group in asdict(parsed).values() for name, value in group.items()})
+def check_ranges(args: Args) -> None:
     for name, (low, high) in RANGES.items():
-        if (value := getattr(args, name)) is not None and not low <= value <= high:
+        value = getattr(args, name, None)
+        if value is not None and not low <= value <= high:
             raise Refusal(f"--{name.replace('_', '-')} is {value:,}: use {low:,} to {high:,}")
+
+
+def parse_args(argv: list[str]) -> Args:
+    args = parse_flags(Args, argv, __doc__)
+    check_ranges(args)
+    args.methods = [method_name(method) for method in args.methods] or ["default"]
+    for name in ("encoders", "controllers", "methods", "num_anchors", "play_visuals"):
+        setattr(args, name, list(dict.fromkeys(getattr(args, name))))
+    args.track = args.track or bool(os.environ.get("WANDB_SWEEP_ID"))
+
+    if not (args.encoders or args.controllers):
+        raise Refusal("name agents after --encoders and --controllers, or after just one of them to play each alone")
+    if min(args.num_anchors, default=2) < 2:
+        raise Refusal(f"--num-anchors is {min(args.num_anchors)}: use 2 or more")
+    if args.first_episode_seed + args.episodes > envs.ANCHOR_SEEDS.start:
+        cause = f"seeds from {envs.ANCHOR_SEEDS.start:,} are for anchors and training"
+        raise Refusal(f"{cause}: lower --first-episode-seed or --episodes")
+    if args.out.endswith(os.sep):
+        raise Refusal(f"--out {args.out} is a folder: name a file, such as {args.out}scores.csv")
+    if args.video and Path(args.video).suffix.lower() not in envs.VIDEO_SUFFIXES:
+        raise Refusal(f"--video {args.video} must end in {' or '.join(envs.VIDEO_SUFFIXES)}")
+
+    lineups = math.prod(len(names) or 1 for names in (args.encoders, args.controllers, args.num_anchors))
+    columns = len(args.methods) + (2 if args.baselines else 0)
+    if args.video and lineups * (len(args.play_visuals) or 1) * columns > MAX_PANELS:
+        raise Refusal(f"a video holds at most {MAX_PANELS} agents: name fewer, or leave out --video")
+    if args.save_agent and lineups * len(args.methods) > 1:
+        raise Refusal("--save-agent saves one agent, and these flags make several: name one pair and one method")
     return args
 
 
 def pick_device(name: str) -> torch.device:
-    name = name.lower() if name.lower() != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
-    if name != "cpu" and name not in [f"cuda{n}" for i in range(torch.cuda.device_count()) for n in ("", f":{i}")]:
-        raise Refusal(f"there is no device {name!r} here ({torch.cuda.device_count()} GPUs): use --device cpu or auto")
+    name = name.lower()
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
+        raise Refusal(f"unknown device {name!r}: use cpu, cuda, cuda:N or auto")
+    try:
+        torch.ones(1, device=name).sum().item()  # an old driver or an old card fails only once it has work to do
+    except (RuntimeError, AssertionError) as error:
+        raise Refusal(f"the device {name} cannot be used ({str(error).splitlines()[0]}): choose cpu") from None
     return torch.device(name)
 
 
-def parse_args(argv: list[str]) -> Args:
-    args = parse_flags(argv, {})
-    args.methods = list(dict.fromkeys(method.lower() for method in args.methods)) or ["default"]
-    args.track = args.track or bool(os.environ.get("WANDB_SWEEP_ID"))
-    if not (args.encoders and args.controllers):
-        raise Refusal("name at least one agent after each of --encoders and --controllers")
-    if unknown := set(args.methods) - set(known := ["naive", "relative", *MAPS, "default"]):
-        raise Refusal(f"unknown method {min(unknown)!r}: use {', '.join(known)}")
-    if args.first_episode_seed + args.episodes > envs.ANCHOR_SEEDS.start:
-        raise Refusal(
-            f"seeds from {envs.ANCHOR_SEEDS.start:,} are for anchors and training: lower --first-episode-seed"
-        )
-    if args.video and Path(args.video).suffix.lower() not in envs.VIDEO_SUFFIXES:
-        raise Refusal(f"--video {args.video} must end in {' or '.join(envs.VIDEO_SUFFIXES)}")
-    count = math.prod(len(names) or 1 for names in (args.encoders, args.controllers, args.methods, args.num_anchors))
-    if args.video and count * (len(args.play_visuals) or 1) > MAX_PANELS:
-        raise Refusal(f"a video holds at most {MAX_PANELS} agents: name fewer, or leave out --video")
-    if args.save_agent:
-        path = Path(args.save_agent).expanduser()
-        args.save_agent = str(path := path if path.suffix == ".pt" else path / "agent.pt")
-        if count > 1:
-            raise Refusal(f"--save-agent saves one agent, and these flags make {count}: name one pair and one method")
-        if path.with_name("checkpoint.pt").exists() or (path.exists() and "stitched" not in load_torch(path, "agent")):
-            raise Refusal(f"--save-agent would write over the training run at {path}: choose another path")
-    return args
-
-
-def load_pairs(args: Args) -> list[tuple[Trained, Trained]]:
-    scripts, device = [load_script(name) for name in args.script], pick_device(args.device)
-    names = [name for name in args.encoders if not name.lower().startswith("untrained:")] + args.controllers
-    agents = {name: load_agent(name, scripts, device) for name in dict.fromkeys(names)}
-    pairs = [
-        (
-            agents.get(name) or untrained(name.partition(":")[2], agents[other], args.seed, args.background),
-            agents[other],
-        )
-        for name, other in itertools.product(args.encoders, args.controllers)
-    ]
-    return list({(encoder.name, controller.name): (encoder, controller) for encoder, controller in pairs}.values())
-
-
-def play_setup(encoder: Trained, controller: Trained, visual: str | None, args: Args) -> envs.Setup:
-    """The controller's game and task, under the encoder's visual unless another is given."""
-    setup, sticky = controller.setup, args.sticky_actions
-    return replace(
-        setup,
-        visual=visual or encoder.setup.visual,
-        renderer=args.renderer,
-        sticky_actions=setup.sticky_actions if sticky is None else sticky,
-        background=args.background or encoder.setup.background or setup.background,
-    )
-
-
-@torch.no_grad()
-def experiment(argv: list[str]) -> None:
-    args = parse_args(argv)
-    envs.keep_freed_memory()
-    torch.set_num_threads(args.torch_threads)
-    pairs, visuals = load_pairs(args), list(dict.fromkeys(args.play_visuals)) or [""]
-    sources, counts = load_sources(args), list(dict.fromkeys(args.num_anchors)) or [0]  # 0 takes them all
-    for pair in pairs:
-        check_pair(*pair, sources, args)
-    for setup in {repr(one): one for pair in pairs for one in (play_setup(*pair, v, args) for v in visuals)}.values():
-        setup.make()  # a background that cannot be read is refused now
-    scores = Scores(Path(args.out).expanduser())
-
-    tables: dict[tuple[str, int, str], dict[tuple[str, str], list[Any]]] = {}
-    panels = []
-    total = len(pairs) * len(counts) * len(visuals) * len(args.methods) * args.episodes
-    with (
-        tracking(args, "stitch") if args.track else contextlib.nullcontext() as run,
-        tqdm(total=total, unit="episode", delay=1, disable=not total) as bar,
-    ):
-        for (encoder, controller), count in itertools.product(pairs, counts):
-            joined = stitch(encoder, controller, sources, count, args)
-            for visual in visuals:
-                setup = play_setup(encoder, controller, visual, args)
-                for method, stitched in joined.items():
-                    rows = score(stitched, setup, sources, scores, args, bar)
-                    tables.setdefault((method, count, visual), {})[encoder.name, controller.name] = rows
-                if args.video:
-                    panels.append(
-                        [panel(one, setup, args) for one in {one.method: one for one in joined.values()}.values()]
-                    )
-            if args.save_agent:
-                save_agent(Path(args.save_agent), joined[args.methods[0]], play_setup(encoder, controller, None, args))
-        bar.close()
-        for (method, count, visual), cells in tables.items():
-            title = method + f", {count:,} anchors" * (len(counts) > 1) + f", under {visual}" * bool(visual)
-            print_table(
-                title + f": mean +- deviation over {args.episodes} episodes" * bool(args.episodes), cells, method
-            )
-        if args.video:
-            envs.write_video(Path(args.video).expanduser(), panels)
-        if run:
-            report(run, [row for cells in tables.values() for rows in cells.values() for row in rows], args)
-    print("\nWrote", ", ".join(filter(None, [args.out, args.video, args.save_agent])))
-
-
-def panel(stitched: Stitched, setup: envs.Setup, args: Args) -> tuple[str, envs.Setup, envs.Episode]:
-    [episode] = envs.play(
-        setup, stitched.agent.policy, [args.first_episode_seed], is_sampled(setup, args), args.max_steps
-    )
-    route = f"{Path(stitched.encoder.setup.visual).stem} to {Path(stitched.controller.setup.visual).stem}"
-    return f"{stitched.method}: {route}", setup, episode
-
-
-def report(run: Any, rows: list[Any], args: Args) -> None:
-    """Send W&B the table of scores, and their mean for a sweep to maximise."""
-    import wandb
-
-    rows = list({row["key"]: row for row in rows}.values())
-    numbers = ("episode_seed", "length", "capped")  # text, in rows that were read from the file
-    table: list[Any] = [
-        [int(row[name]) if name in numbers and args.episodes else row.get(name) for name in COLUMNS] for row in rows
-    ]
-    log: dict[str, Any] = {"scores": wandb.Table(columns=list(COLUMNS), data=table, allow_mixed_types=True)}
-    for metric, name in (("eval/score", "score"), ("eval/action_agreement", "action_agreement")):
-        if values := [row[name] for row in rows if row.get(name) not in (None, "")]:
-            log[metric] = np.mean(values)
-    if args.video:
-        log["video"] = wandb.Video(str(Path(args.video).expanduser()), format=Path(args.video).suffix[1:].lower())  # type: ignore[arg-type]
-    run.log(log)
-    if args.save_agent:
-        run.log_artifact(args.save_agent, name=f"agent-{run.id}", type="model")
+def run_command(command: Callable[[], object]) -> None:
+    """End with one line for what the user can mend, and with a traceback for anything else."""
+    try:
+        command()
+    except Refusal as error:
+        sys.exit(f"error: {' '.join(str(error).splitlines())}")
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        sys.exit(f"error: out of memory ({str(error).partition('. ')[0]}): free some, or choose another --device")
+    except (PermissionError, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
+        sys.exit(f"error: cannot use {error.filename} ({error.strerror}): choose another path")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def main(argv: list[str] | None = None) -> None:
-    try:
-        experiment(sys.argv[1:] if argv is None else argv)
-    except (Refusal, OSError) as error:
-        sys.exit(f"error: {' '.join(str(error).split())}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_command(lambda: experiment(parse_args(sys.argv[1:] if argv is None else argv)))
 
 
 if __name__ == "__main__":

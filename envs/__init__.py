@@ -1,4 +1,4 @@
-"""The environments, their vectorisation, seed ranges, video and the allocator: all that the four scripts share."""
+"""Suites, looks, recordings, vectorisation, seeds and video: all that the scripts share."""
 
 import os
 import warnings
@@ -6,13 +6,30 @@ import warnings
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 warnings.filterwarnings("ignore", "builtin type .* has no __module__")  # Box2D's bindings, on import
 
+from envs.actions import agreement, chance_agreement, choose, is_continuous, random_action
 from envs.allocator import keep_freed_memory
-from envs.atari import EpisodicLife, make_atari
+from envs.anchors import Anchors, check_total, held_out
+from envs.atari import EpisodicLife, game_id, make_atari, needs_max_pool
 from envs.backgrounds import NaturalBackground
 from envs.carracing import PracticeLaps, follow_track, make_carracing, recolour
-from envs.episodes import ANCHOR_SEEDS, REPORTED_SEEDS, TRAINING_SEEDS, VALIDATION_SEEDS, Episode, play, training_seeds
+from envs.episodes import (
+    ANCHOR_SEEDS,
+    REPORTED_SEEDS,
+    TRAINING_SEEDS,
+    VALIDATION_SEEDS,
+    Episode,
+    play,
+    training_seeds,
+    usual_colour,
+)
+from envs.fingerprints import fingerprint, script_code, syntax
+from envs.gym_envs import make_gym
+from envs.gym_ids import import_named
 from envs.names import Refusal
+from envs.recordings import Driver, Recording, Solo, default_steps, play_alone, record
 from envs.setups import Setup
+from envs.sheets import write_sheet
+from envs.suites import Env
 from envs.vector import VectorEnv
 from envs.video import VIDEO_SUFFIXES, write_video
 
@@ -22,19 +39,43 @@ __all__ = [
     "TRAINING_SEEDS",
     "VALIDATION_SEEDS",
     "VIDEO_SUFFIXES",
+    "Anchors",
+    "Driver",
+    "Env",
     "Episode",
     "EpisodicLife",
     "NaturalBackground",
     "PracticeLaps",
+    "Recording",
     "Refusal",
     "Setup",
+    "Solo",
     "VectorEnv",
+    "agreement",
+    "chance_agreement",
+    "check_total",
+    "choose",
+    "default_steps",
+    "fingerprint",
     "follow_track",
+    "game_id",
+    "held_out",
+    "import_named",
+    "is_continuous",
     "keep_freed_memory",
     "make_atari",
     "make_carracing",
+    "make_gym",
+    "needs_max_pool",
     "play",
+    "play_alone",
+    "random_action",
     "recolour",
+    "record",
+    "script_code",
+    "syntax",
     "training_seeds",
+    "usual_colour",
+    "write_sheet",
     "write_video",
 ]

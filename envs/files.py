@@ -1,17 +1,21 @@
-"""How a stored file is replaced, locked and opened, so that a crash, a second writer or a stranger's file loses nothing."""
+"""How stored files are replaced, locked and opened, so that a crash or a second writer loses nothing."""
 
 import contextlib
+import csv
+import io
 import os
+import shlex
 import uuid
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from filelock import BaseFileLock, FileLock
 
 from envs.names import Refusal
 
-MAX_BYTES = 4 * 2**30  # for a rollout, an agent, or one view's frames
+MAX_BYTES = 8 * 2**30  # for an agent, or the frames of one view
 
 
 @contextlib.contextmanager
@@ -34,6 +38,12 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_file(path: Path, content: bytes | memoryview) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content)
+
+
+def csv_line(values: Iterable[Any], delimiter: str = ",") -> str:
+    line = io.StringIO()
+    csv.writer(line, delimiter=delimiter, lineterminator="\n").writerow(values)
+    return line.getvalue()
 
 
 def append_line(path: Path, line: str) -> None:
@@ -60,20 +70,32 @@ def lock(path: Path, timeout: float = -1) -> BaseFileLock:
     return FileLock(path.with_name(f".{path.name}.lock"), timeout=timeout)
 
 
+def foreign_model(path: Path) -> Refusal:
+    command = f"python tools/import_agent.py {shlex.quote(str(path))} --env-id GAME --out DIR"
+    return Refusal(f"{path} is another program's model. Run: {command}")
+
+
 @contextlib.contextmanager
 def reading(path: Path, kind: str) -> Iterator[None]:
     """Check an agent, checkpoint or anchor file before it is opened, and turn any failure to read it into one line."""
     if path.is_dir():
         raise Refusal(f"{path} is a folder, where the {kind} file belongs: check the flags")
+    if not path.is_file() and kind == "agent" and path.with_name("model.safetensors").exists():
+        raise foreign_model(path.parent)
     if not path.is_file():
         raise Refusal(f"there is no {kind} file at {path}: check the path, or finish the command that writes it")
     try:
+        with path.open("rb") as file:
+            if kind == "agent" and file.read(2) == b"\x80\x02":  # as torch saved before 1.6
+                raise foreign_model(path)
         with zipfile.ZipFile(path) as archive:
             sizes = {Path(member.filename).name: member.file_size for member in archive.infolist()}
         if kind == "anchor" and "data.pkl" in sizes:
             raise Refusal(f"{path} looks like an agent file, where an anchor file belongs: check the flags")
         if kind == "agent" and "meta.npy" in sizes:
             raise Refusal(f"{path} looks like an anchor file, where an agent file belongs: check the flags")
+        if kind == "agent" and "policy.pth" in sizes:  # Stable-Baselines3
+            raise foreign_model(path)
         in_memory = max(sizes.values()) if kind == "anchor" else sum(sizes.values())  # views are read one at a time
         if in_memory > MAX_BYTES:
             raise Refusal(f"{path} unpacks to over {MAX_BYTES >> 30} GiB, the limit: use a smaller {kind} file")
@@ -85,11 +107,32 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         raise Refusal(f"{path} is not a readable {kind} file (it is {cause}): make it again") from error
 
 
-def portable(path: str | os.PathLike[str]) -> str:
-    """A path as files record it: with no home directory's name, and never a formula to a spreadsheet."""
-    path = Path(path)
-    if path.is_relative_to(Path.cwd()):
-        path = path.relative_to(Path.cwd())
-    elif path.is_relative_to(Path.home()):
-        path = "~" / path.relative_to(Path.home())
-    return f"./{path}" if str(path)[0] in "=+-@\t\r" else str(path)
+def portable(value: Any) -> Any:
+    """A flag's value as files record it: a path loses the names of the current folder and the home directory."""
+    if isinstance(value, list):
+        return [portable(item) for item in value]
+    if not isinstance(value, str) or not os.path.isabs(value):
+        return value
+    if Path(value).is_relative_to(Path.cwd()):
+        return str(Path(value).relative_to(Path.cwd()))
+    if Path(value).is_relative_to(Path.home()):
+        return str("~" / Path(value).relative_to(Path.home()))
+    return value
+
+
+def to_hint(visual: str, folder: Path) -> str:
+    """A visual as a file in that folder names it: a picture by its way from there, and any other as it is."""
+    if not os.path.isabs(visual):
+        return visual
+    folder = folder.resolve()
+    home = Path.home().resolve()
+    if Path(visual).is_relative_to(home) and not folder.is_relative_to(home):
+        return f"~/{Path(visual).relative_to(home)}"
+    way = os.path.relpath(visual, folder)
+    return way if way.startswith("../") else f"./{way}"
+
+
+def from_hint(hint: str, folder: Path) -> str:
+    if not hint.startswith(("./", "../", "~/")):
+        return hint
+    return os.path.normpath(folder.resolve() / os.path.expanduser(hint))

@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import json
+import re
 from collections.abc import Collection
 from functools import cache
 from pathlib import Path
@@ -40,9 +41,12 @@ def syntax(source: str, tables: Collection[str] = ()) -> Any:
 
 
 def script_code(path: str | Path) -> str:
-    """The hash of a script above its marked line."""
-    source = Path(path).read_text(encoding="utf-8-sig")
-    return fingerprint(syntax(source.partition(MARKED_LINE)[0]))
+    """The hash of a script above its marked line, and of the modules beside it that it imports."""
+    source = Path(path).read_text(encoding="utf-8-sig").partition(MARKED_LINE)[0]
+    imported = re.findall(r"^\s*(?:from|import) ([\w.]+)", source, re.MULTILINE)
+    beside = [Path(path).parent / f"{name.replace('.', '/')}.py" for name in sorted(set(imported))]
+    own = [module for module in beside if module.is_file() and module.parent.name != "envs"]
+    return fingerprint(syntax(source), [module_code(module) for module in own])
 
 
 @cache

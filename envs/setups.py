@@ -1,14 +1,17 @@
-"""One description of an environment from either suite, as agent and anchor files store it."""
+"""One description of an environment from any suite, as agent and anchor files store it."""
 
 import os
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Self
 
-import gymnasium as gym
-import numpy as np
-
-from envs import atari, backgrounds, carracing
-from envs.names import Refusal, plain_name
+from envs.atari import short_name
+from envs.backgrounds import OWN_BACKGROUNDS, picture_id
+from envs.changes import CHANGES, Changed, Greyed
+from envs.files import from_hint, to_hint
+from envs.fingerprints import fingerprint, module_code
+from envs.names import Refusal, hex_colour, plain_name
+from envs.suites import ATARI, Env, Suite, find_suite
 
 LIMITS = {
     "size": (16, 256),
@@ -17,11 +20,25 @@ LIMITS = {
     "sticky_actions": (0, 1),
     "noop_max": (0, 1000),
 }
+PREPROCESSING = ("size", "frame_skip", "frame_stack", "crop", "max_pool", "grey")
+COMMON_MODULES = ("actions", "changes", "episodes", "setups", "vector")
+
+
+def split_visual(visual: str) -> tuple[str, str]:
+    """A visual's look and its change of picture, either of which may be empty: `red+dimmed` is `red` and `dimmed`."""
+    look, _, last = visual.rpartition("+")
+    if plain_name(last) in CHANGES:
+        return look, plain_name(last)
+    return visual, ""
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 @dataclass
 class Setup:
-    """Making one checks it, and spells its names the standard way."""
+    """Making one checks it, and spells its names the standard way. Its suite says which fields apply."""
 
     env_id: str
     visual: str
@@ -29,60 +46,168 @@ class Setup:
     size: int = 84
     frame_skip: int = 1
     frame_stack: int = 4
-    renderer: str = "opencv"  # CarRacing only; the rest are Atari only
+    renderer: str = "opencv"
     crop: bool = False
     max_pool: bool = False
     sticky_actions: float = 0.0
     noop_max: int = 30
     background: str | None = None
+    grey: bool = False
+    picture: str | None = None  # the hash of what a visual that is a path must hold
 
     def __post_init__(self) -> None:
-        if plain_name(self.env_id).replace("_", "").removesuffix("v3") == "carracing":
-            self.env_id = carracing.ENV_ID
-            self.visual, self.task = carracing.visual_name(self.visual), carracing.task_name(self.task)
-        else:
-            self.env_id, self.task = atari.game_id(self.env_id), plain_name(self.task)
-            # A path is looked up only when the game is made, so that an agent outlives the files that it trained on.
-            is_absolute = os.path.isabs(self.visual)
-            self.visual = os.path.realpath(self.visual) if is_absolute else backgrounds.visual_name(self.visual)
-            if self.task != "standard":
-                raise Refusal(f"unknown Atari task {self.task!r}: use standard")
+        self.suite: Suite
+        self.suite, self.env_id = find_suite(self.env_id)
+        self.task = self.suite.task_name(self.task)
+        self.spell_visual()
+        if self.background is not None:
+            self.background = plain_name(self.background)
         for name, (low, high) in LIMITS.items():
             if not low <= getattr(self, name) <= high:
-                raise Refusal(f"--{name.replace('_', '-')} is {getattr(self, name)}: use {low} to {high}")
+                raise Refusal(f"{flag(name)} is {getattr(self, name)}: use {low} to {high}")
+
+    def spell_visual(self) -> None:
+        look, self.change = split_visual(self.visual)
+        if self.change and not look:
+            look = self.suite.default_visual
+        # A stored path may lead nowhere until the game is made, so that an agent outlives its pictures.
+        self.look = os.path.realpath(look) if os.path.isabs(look) and self.is_atari else self.suite.visual_name(look)
+        if not os.path.isabs(self.look):
+            self.picture = None
+        elif self.picture is None and os.path.exists(self.look):
+            self.picture = picture_id(self.look)
+
+        if not self.change:
+            self.visual = self.look
+        elif self.look == self.suite.default_visual:
+            self.visual = self.change
+        else:
+            self.visual = f"{self.look}+{self.change}"
+
+    @classmethod
+    def from_preset(cls, env_id: str, preset: str = "fast") -> Self:
+        """An env under its default visual, preprocessed as its trainer's preset does it."""
+        suite, env_id = find_suite(env_id)
+        if preset not in suite.presets(env_id):
+            raise Refusal(f"{env_id} has no preset {preset!r}: leave it out")
+        return cls(env_id, suite.default_visual, **suite.presets(env_id)[preset])
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any], folder: Path) -> Self:
+        return cls(**stored | {"visual": from_hint(stored["visual"], folder)})
+
+    def stored(self, folder: Path) -> dict[str, Any]:
+        """As a file in that folder keeps it."""
+        return asdict(self) | {"visual": to_hint(self.visual, folder)}
+
+    def under(self, visual: str | None = None, **settings: Any) -> Self:
+        """The same env under another visual, or with other settings. None leaves a setting as it is."""
+        given = {name: value for name, value in settings.items() if value is not None}
+        for name, value in given.items():
+            applies = name in self.suite.settings or name in ("task", "grey")
+            if not applies and value != getattr(self, name, None):
+                raise Refusal(f"{self.env_id} has no setting {name.replace('_', '-')}: leave it out")
+        if visual is not None:
+            given |= {"visual": os.fspath(visual), "picture": None}
+        return replace(self, **given)
+
+    def seen_as(self, other: "Setup") -> Self:
+        """This game and task, under the other's view."""
+        view = {name: getattr(other, name) for name in ("visual", "picture", *PREPROCESSING)}
+        if other.background or other.replaced_colour:  # a view that paints over nothing leaves ours for later visuals
+            view["background"] = other.background
+        return replace(self, **view)
+
+    @property
+    def unchanged(self) -> Self:
+        """Without its change of picture."""
+        return replace(self, visual=self.look)
 
     @property
     def is_atari(self) -> bool:
-        return self.env_id != carracing.ENV_ID
+        return self.suite is ATARI
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        return self.frame_stack, self.size, self.size, 3
+        return self.frame_stack, self.size, self.size, 1 if self.grey else 3
 
     @property
     def preprocessing(self) -> dict[str, Any]:
-        """What two agents, and their anchors, must have in common besides the game."""
-        return {name: getattr(self, name) for name in ("size", "frame_skip", "frame_stack", "crop", "max_pool")}
+        return {name: getattr(self, name) for name in PREPROCESSING}
 
     @property
     def flags(self) -> str:
         """The preprocessing as the scripts' flags."""
-        settings = list(self.preprocessing.items())[: None if self.is_atari else 3]
-        return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings)
+        names = [name for name in PREPROCESSING if name in self.suite.settings and name != "grey"]
+        return " ".join(f"{flag(name)} {getattr(self, name)}" for name in names)
 
     @property
-    def checksums(self) -> list[int]:
-        """Of the images and videos that the visual names, if any."""
-        return backgrounds.checksums(self.visual)
+    def label(self) -> str:
+        """The visual in a word, for a caption or a folder's name."""
+        return Path(self.visual).name if os.path.isabs(self.visual) else self.visual
 
-    def buttons(self, actions: list[int]) -> list[int]:
-        """Actions as the game itself numbers them, whatever the task."""
-        return actions if self.is_atari else [carracing.TASKS[self.task].actions[action] for action in actions]
+    @property
+    def content(self) -> str:
+        """The visual, with a picture's hash in place of its path."""
+        return self.visual.replace(self.look, self.picture) if self.picture else self.visual
 
-    def make(self) -> gym.Env[np.ndarray, Any]:
-        if not self.is_atari:
-            return carracing.make_carracing(
-                self.visual, self.task, self.size, self.frame_skip, self.frame_stack, self.renderer
+    def has_actions_of(self, other: "Setup") -> bool:
+        ours = (self.env_id, self.suite.buttons(self.task))
+        return ours == (other.env_id, other.suite.buttons(other.task))
+
+    @property
+    def replaced_colour(self) -> Any:
+        """The colour that an Atari visual paints over."""
+        if not self.is_atari or self.look == "plain":
+            return None
+        if self.background:
+            return hex_colour(self.background)
+        return OWN_BACKGROUNDS.get(short_name(self.env_id), [None])[0]
+
+    @property
+    def view(self) -> dict[str, Any]:
+        """All that decides which frames a recording gives. A picture counts by its content, wherever it lies."""
+        look = {"env_id": self.env_id, "visual": self.content, "background": self.replaced_colour}
+        return look | self.preprocessing
+
+    @property
+    def paint(self) -> str:
+        """A hash of the colours that the visual's name stands for now."""
+        return fingerprint(self.suite.paint(self.look))
+
+    @property
+    def code(self) -> str:
+        """A hash of the code that makes and plays this env, with the rows of the tables that it reads."""
+        ours = [Path(__file__).with_name(f"{name}.py") for name in (*COMMON_MODULES, *self.suite.modules)]
+        modules = [module_code(path, tables=("COLOURS", "TASKS")) for path in ours]
+        modules += sorted(module_code(path) for path in self.suite.user_files(self.env_id))
+        return fingerprint(modules, self.paint, self.suite.rules(self.task))
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """All that decides what happens in an episode, besides its seed and the actions."""
+        settings = {name: getattr(self, name) for name in self.suite.settings}
+        return settings | self.view | {"code": self.code}
+
+    def check_picture(self) -> None:
+        if not os.path.isabs(self.look):
+            return
+        if not os.path.exists(self.look):
+            raise Refusal(f"there is no picture at {self.look}: put it there, or name another visual")
+        if self.picture not in (None, picture_id(self.look)):
+            raise Refusal(
+                f"{self.look} has changed since this agent or anchor set was made: put the old picture back, "
+                "or name the new one as the visual"
             )
-        rules: dict[str, Any] = {name: getattr(self, name) for name in ("sticky_actions", "noop_max", "background")}
-        return atari.make_atari(self.env_id, self.visual, **self.preprocessing, **rules)
+
+    def make(self) -> Env:
+        self.check_picture()
+        settings = {name: getattr(self, name) for name in self.suite.settings} | {"visual": self.look}
+        if self.change and "grey" in settings:
+            settings["grey"] = False  # a change needs the colours
+        env = self.suite.make(self.env_id, **settings)
+        if self.change:
+            env = Changed(env, self.change)
+        if self.grey and not settings.get("grey"):
+            env = Greyed(env)
+        return env

@@ -1,0 +1,227 @@
+"""An anchor set and its file: one recording's frames under several views, or several agents' separate play."""
+
+import json
+import shlex
+import zipfile
+import zlib
+from collections import ChainMap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from envs.files import MAX_BYTES, reading, replacing
+from envs.fingerprints import fingerprint
+from envs.names import Refusal
+from envs.recordings import Recording, Solo, drawable, finish
+from envs.setups import Setup
+
+FORMAT_VERSION = 1
+RECORDING = ("seeds", "tasks", "lengths", "actions", "rewards", "episode", "step")
+
+
+class View(NamedTuple):
+    setup: Setup
+    paint: str  # what the visual's name stood for when the frames were drawn
+
+    def shows(self, setup: Setup) -> bool:
+        return self.setup.view == setup.view and self.paint == setup.paint
+
+
+def held_out(episodes: np.ndarray) -> np.ndarray:
+    """Every fifth episode, counted from the second to appear, so that even a short prefix has both kinds."""
+    in_order = list(dict.fromkeys(episodes.tolist()))
+    return np.isin(episodes, in_order[1::5])
+
+
+def upgrade(meta: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A header with no `views` has one preprocessing, and is trusted to show what its visuals name today."""
+    if "views" not in meta:
+        setups = [Setup.from_stored(meta["setup"] | {"visual": visual}, folder) for visual in meta["visuals"]]
+        meta["views"] = [{"setup": setup.stored(folder), "paint": setup.paint} for setup in setups]
+    return meta
+
+
+class Anchors:
+    """`setup` is the game that was recorded. `notes` says how, and is stored as it is."""
+
+    def __init__(self, setup: Setup, notes: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+        self.setup = setup
+        self.notes = notes
+        self.arrays = ChainMap({}, arrays)  # type: ignore[arg-type]  # a file's arrays are read when they are used
+        self.views: list[View] = []
+        self.path: Path | None = None
+        self.recording: Recording | None = None
+
+    @classmethod
+    def from_recording(cls, recording: Recording, setup: Setup, **notes: Any) -> Self:
+        """A set with no views yet. The recording is its identity, so that a view can be added later."""
+        arrays = recording.arrays()
+        played = [arrays[name].tolist() for name in RECORDING if name != "rewards"]
+        preprocessing = {name: value for name, value in setup.preprocessing.items() if name != "grey"}
+        notes["id"] = fingerprint(setup.env_id, preprocessing, setup.sticky_actions, played)
+        anchors = cls(setup, notes | {"count": len(recording.episode)}, arrays)
+        anchors.recording = recording
+        return anchors
+
+    @classmethod
+    def from_frames(cls, views: list[tuple[Setup, np.ndarray]], episode: np.ndarray, **notes: Any) -> Self:
+        """Pairs that no replay made, such as `estimated=True` ones. `episode` numbers each anchor's episode."""
+        notes["id"] = fingerprint([zlib.crc32(frames.tobytes()) for _, frames in views], episode.tolist())
+        anchors = cls(views[0][0], notes | {"count": len(episode)}, {"episode": episode})
+        for setup, frames in views:
+            anchors.keep(setup, frames)
+        return anchors
+
+    @classmethod
+    def from_solos(cls, solos: list[Solo], setups: list[Setup], alone: list[str], **notes: Any) -> Self:
+        """No pairs, but each agent's own play. `alone` has the hash of each agent's file."""
+        notes["id"] = fingerprint(alone, [[solo.seeds.tolist(), solo.buttons.tolist()] for solo in solos])
+        arrays = {f"{name}_{index}": array for index, one in enumerate(solos) for name, array in one._asdict().items()}
+        anchors = cls(setups[0], notes | {"alone": alone, "count": len(solos[0].frames)}, arrays)
+        anchors.views = [View(setup, setup.paint) for setup in setups]
+        return anchors
+
+    @classmethod
+    def read(cls, path: str | Path) -> Self:
+        path = Path(path).expanduser()
+        with reading(path, "anchor"):
+            file = np.load(path, allow_pickle=False)
+            meta = json.loads(file["meta"].item())
+            if meta["format_version"] > FORMAT_VERSION:
+                raise Refusal(f"{path} has format {meta['format_version']}, newer than this release reads: upgrade")
+            meta = upgrade(meta, path.parent)
+            anchors = cls(Setup.from_stored(meta["setup"], path.parent), meta, file)
+            anchors.views = [View(Setup.from_stored(one["setup"], path.parent), one["paint"]) for one in meta["views"]]
+        anchors.path = path
+        return anchors
+
+    def write(self, path: str | Path) -> None:
+        path = Path(path).expanduser()
+        meta = self.notes | {
+            "kind": "anchor",
+            "format_version": FORMAT_VERSION,
+            "setup": self.setup.stored(path.parent),
+            "visuals": [self.name_of(view.setup, path.parent) for view in self.views],
+            "views": [{"setup": view.setup.stored(path.parent), "paint": view.paint} for view in self.views],
+        }
+        self.arrays["meta"] = np.array(json.dumps(meta))
+        with replacing(path) as partial, zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as file:
+            for name in self.arrays:
+                array = self.array(name)
+                with file.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
+
+    def __str__(self) -> str:
+        return str(self.path or "the anchor set")
+
+    @property
+    def id(self) -> str:
+        return self.notes["id"]
+
+    @property
+    def count(self) -> int:
+        return self.notes["count"]
+
+    @property
+    def is_paired(self) -> bool:
+        return "alone" not in self.notes
+
+    def name_of(self, view: Setup, folder: Path) -> str:
+        """A view's visual, followed by its preprocessing if that is not the recording's."""
+        visual = view.stored(folder)["visual"]
+        if view.preprocessing == self.setup.preprocessing:
+            return visual
+        return f"{visual} ({'grey, ' if view.grey else ''}{view.flags})"
+
+    def array(self, name: str) -> np.ndarray:
+        if not self.path:
+            return self.arrays[name]
+        with reading(self.path, "anchor"):
+            return self.arrays[name]
+
+    def find(self, setup: Setup) -> int | None:
+        """The place of the view that an agent with this setup sees."""
+        return next((index for index, view in enumerate(self.views) if view.shows(setup)), None)
+
+    def check(self, setup: Setup, agent: str = "") -> None:
+        """Refuse a view that the set lacks, with the command that would add it."""
+        if agent:
+            wanted = f"--encoders {shlex.quote(agent)}"
+            drivers = f"--drivers {shlex.quote(agent)}"
+        else:
+            wanted = f"--visuals {shlex.quote(setup.visual)}"
+            if setup.background:
+                wanted += f" --background {setup.background}"
+            if setup.preprocessing != self.setup.preprocessing:
+                wanted += f" {setup.flags}"
+            drivers = f"--env-id {shlex.quote(setup.env_id)} {setup.flags} --visuals {shlex.quote(setup.visual)}"
+
+        start_again = f"Run: python collect_anchors.py {drivers} --out anchors/new.npz"
+        if not self.is_paired:
+            raise Refusal(f"{self} holds no pairs, so it serves only the method `unpaired`. {start_again}")
+        if (self.setup.env_id, self.setup.frame_skip) != (setup.env_id, setup.frame_skip):
+            holds = f"{self.setup.env_id} with a frame skip of {self.setup.frame_skip}"
+            raise Refusal(f"{self} holds {holds}, which does not fit. {start_again}")
+        if self.find(setup) is not None:
+            return
+        cause = f"{self} has no {setup.label} frames"
+        if setup.label in [view.setup.label for view in self.views]:
+            cause = f"the {setup.label} frames of {self} have another picture, colour, background or preprocessing"
+        if "actions" not in self.arrays:
+            raise Refusal(f"{cause}. {start_again}")
+        raise Refusal(f"{cause}. Run: python collect_anchors.py --add {wanted} --out {shlex.quote(str(self))}")
+
+    def frames(self, setup: Setup) -> np.ndarray:
+        """The anchors as an agent with this setup sees them: (anchors, frames, size, size, channels)."""
+        self.check(setup)
+        frames = self.array(f"frames_{self.find(setup)}")
+        if frames.dtype != np.uint8 or frames.shape != (self.count, *setup.shape):
+            raise Refusal(f"{self} is damaged, since its frames do not match its header: make it again")
+        return frames
+
+    def solo(self, file_hash: str) -> Solo:
+        index = self.notes["alone"].index(file_hash)
+        return Solo(*(self.array(f"{name}_{index}") for name in Solo._fields))
+
+    def keep(self, setup: Setup, frames: np.ndarray) -> None:
+        """Store a view's frames, in place of any that the set has for it."""
+        if self.find(setup) is None:
+            self.views.append(View(setup, setup.paint))
+        self.arrays[f"frames_{self.find(setup)}"] = frames
+
+    def draw(self, setup: Setup) -> None:
+        """Add the frames that an agent with this setup would have seen."""
+        view = self.setup.seen_as(setup)
+        repaint = self.setup.suite.recolour if self.notes.get("request", {}).get("pairing") == "recolour" else None
+        if view.view != drawable(view).view and self.find(drawable(view)) is not None:
+            frames = finish(self.frames(drawable(view)), view)
+        elif repaint and view.look != self.setup.look:
+            frames = self.repainted(view, repaint)
+        else:
+            frames = self.replayable().frames(view)
+        self.keep(view, frames)
+
+    def repainted(self, view: Setup, repaint: Any) -> np.ndarray:
+        if view.preprocessing != self.setup.preprocessing or self.setup.change:
+            raise Refusal(f"{view.label} is more than another ground for {self.setup.label}: use --pairing replay")
+        frames = self.frames(self.setup).copy()
+        for chunk in np.array_split(frames, len(frames) // 64 + 1):
+            chunk[:] = finish(repaint(chunk, self.setup.look, view.look), view)
+        return frames
+
+    def replayable(self) -> Recording:
+        if "actions" not in self.arrays:
+            raise Refusal(f"{self} holds no pairs from a replay, so no view can be added: collect a new set")
+        if not self.recording:
+            self.recording = Recording.from_arrays({name: self.array(name) for name in RECORDING})
+        return self.recording
+
+
+def check_total(counts_and_views: list[tuple[int, Setup]]) -> None:
+    """All that a collection drives and draws is in memory at once."""
+    sizes = [count * int(np.prod(view.shape)) for count, view in counts_and_views]
+    if max(sizes, default=0) > MAX_BYTES or sum(sizes) > 2 * MAX_BYTES:
+        limits = f"{MAX_BYTES >> 30} GiB for one view, or {MAX_BYTES >> 29} GiB in all"
+        raise Refusal(f"the frames would take over the limit of {limits}: use fewer anchors, steps or visuals")
