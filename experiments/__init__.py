@@ -1,1 +1,1 @@
-"""Studies, their report and the benchmark. They call the four scripts as commands."""
+"""Studies, their report and the benchmark. They run the scripts as commands, or call stitch_eval's public functions."""

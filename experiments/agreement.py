@@ -3,19 +3,25 @@
 python experiments/agreement.py
 """
 
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import mean
+from typing import Any, NamedTuple
 
-import pandas as pd
-import tyro
-from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from scipy.stats import spearmanr
 
-ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import collect_anchors
+import stitch_eval
+from envs import Refusal
+from experiments.launchers import ROOT
+from tools import compare
+
 COUNTS = (16, 64, 256, 1024, 3136, 8000)
 METHODS = ("svd", "ridge", "kernel", "tuned")
-MEASURES = ("score", "action_agreement", "cka")
 # game: the encoder's visual, the controller's, and episodes
 GAMES = {"carracing": ("red", "green", 10), "pong": ("plain", "green", 4)}
 
@@ -23,57 +29,93 @@ GAMES = {"carracing": ("red", "green", 10), "pong": ("plain", "green", 4)}
 @dataclass
 class Args:
     scores: Path = Path("results/agreement.csv")
-    """the raw scores; rows that it already has are not played again"""
+    """the raw scores, of which the latest for each episode are drawn"""
     figure: Path = Path("docs/img/agreement.png")
     """the picture"""
     plot_only: bool = False
     """draw the scores as they stand"""
 
 
+class Map(NamedTuple):
+    env_id: str
+    method: str
+    is_trained: bool
+    num_anchors: int
+    agreement: float
+    cka: float
+    scores: list[float]
+
+
 def measure(game: str, out: Path) -> None:
     seen, known, episodes = GAMES[game]
-    encoder, controller, anchors = f"pretrained/{game}_{seen}", f"pretrained/{game}_{known}", f"anchors/{game}_8000.npz"
-    for command in (
-        ["collect_anchors.py", "--drivers", controller, "--visuals", known, seen, "--out", anchors],
-        [
-            *("stitch_eval.py", "--encoders", encoder, f"untrained:{seen}", "--controllers", controller),
-            *("--anchors", anchors, "--methods", *METHODS, "--num-anchors", *COUNTS),
-            *("--episodes", episodes, "--out", out.resolve()),
-        ],
-    ):
-        if status := subprocess.run([sys.executable, *map(str, command)], cwd=ROOT).returncode:
-            sys.exit(status)
+    encoder, controller = (str(ROOT / f"pretrained/{game}_{visual}") for visual in (seen, known))
+    anchors = f"anchors/{game}_8000.npz"
+    collect_anchors.main(["--drivers", controller, "--visuals", known, seen, "--out", anchors])
+    flags = ["--encoders", encoder, f"untrained:{seen}", "--controllers", controller, "--anchors", anchors]
+    flags += ["--methods", *METHODS, "--num-anchors", *map(str, COUNTS)]
+    stitch_eval.main([*flags, "--episodes", str(episodes), "--out", str(out)])
 
 
-def draw(cells: pd.DataFrame) -> Figure:
-    figure = Figure(figsize=(12, 6.5), layout="constrained")
-    for axes, (env_id, game) in zip(figure.subplots(2, 3), cells.groupby("env_id"), strict=False):
-        for (method, encoder), line in game.groupby(["method", "encoder"]):
-            fresh = str(encoder).startswith("untrained:")
-            style = dict(color=f"C{METHODS.index(str(method))}", marker="o", fillstyle="none" if fresh else "full")
-            for ax, name in zip(axes, MEASURES[:2], strict=False):
-                label = f"{method}, {'untrained' if fresh else 'trained'}"
-                ax.semilogx(line["num_anchors"], line[name], ls="--" if fresh else "-", label=label, **style)
-                ax.set(xlabel="anchors", ylabel=name.replace("_", " "), title=env_id)
-            axes[2].plot(line["action_agreement"], line["score"], ls="", **style)
-        rank, cka = game[list(MEASURES)].corr("spearman")["score"][["action_agreement", "cka"]]
-        axes[2].set(xlabel="action agreement", ylabel="score", title=f"rank correlation {rank:.2f}")
-        print(f"{env_id}, {len(game)} maps: rank correlation with the score: agreement {rank:.2f}, CKA {cka:.2f}")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(METHODS))
+def read_maps(path: Path) -> list[Map]:
+    def cell(row: dict[str, str]) -> tuple[str, str, bool, int]:
+        count = compare.number(row["num_anchors"], f"a num_anchors in {path}")
+        return row["env_id"], row["method"], not row["encoder"].startswith("untrained:"), int(count)
+
+    maps = []
+    played = [row for row in stitch_eval.read_scores(path) if row["method"] in METHODS and row["episode_seed"]]
+    for rows in compare.grouped(played, cell):
+        latest = {row["episode_seed"]: float(row["score"]) for row in rows}
+        agreement, cka = (
+            compare.number(rows[-1][name], f"an {name} in {path}") for name in ("action_agreement", "cka")
+        )
+        maps.append(Map(*cell(rows[-1]), agreement, cka, list(latest.values())))
+    return sorted(maps)
+
+
+def draw(games: list[list[Map]]) -> Any:
+    figure = compare.new_figure(11, 2.9 * len(games) + 0.7)
+    grid = figure.subplots(len(games), len(METHODS), squeeze=False, sharex=True, sharey="row")
+    for axes, maps in zip(grid, games, strict=True):
+        for ax, method in zip(axes, METHODS, strict=True):
+            for is_trained, colour in ((True, "C0"), (False, "C1")):
+                line = [one for one in maps if (one.method, one.is_trained) == (method, is_trained)]
+                episodes = zip(*(one.scores for one in line), strict=False)
+                curves: list[compare.Curve] = [
+                    {one.num_anchors: score for one, score in zip(line, scores, strict=True)} for scores in episodes
+                ]
+                if curves:
+                    compare.draw_curve(ax, curves, color=colour, marker="o", markersize=3)
+            ax.set(title=method, xscale="log")
+            ax.set_xticks(COUNTS, [f"{count:,}" for count in COUNTS], rotation=45)
+            ax.minorticks_off()
+        axes[0].set_ylabel(f"score on {maps[0].env_id.partition('-')[0].removesuffix('NoFrameskip')}")
+    for ax in grid[-1]:
+        ax.set_xlabel("anchors")
+    lines = [Line2D([], [], color="C0", label="trained encoder"), Line2D([], [], color="C1", label="untrained encoder")]
+    title = "Bands: a 95% interval over the episodes of one pair"
+    figure.legend(handles=lines, loc="outside lower center", ncols=2, title=title, frameon=False)
     return figure
 
 
-def main() -> None:
-    args = tyro.cli(Args, description=__doc__)
+def experiment(args: Args) -> None:
     for game in () if args.plot_only else GAMES:
         measure(game, args.scores)
-    if not args.scores.exists():
-        sys.exit(f"error: there are no scores at {args.scores}: leave out --plot-only")
-    cell = ["env_id", "encoder", "method", "num_anchors"]
-    rows = pd.read_csv(args.scores).drop_duplicates([*cell, "episode_seed"], keep="last")
-    args.figure.parent.mkdir(parents=True, exist_ok=True)
-    draw(rows.groupby(cell, as_index=False)[list(MEASURES)].mean()).savefig(args.figure, dpi=80)
+    maps = read_maps(args.scores) if args.scores.exists() else []
+    if not maps:
+        raise Refusal(f"there are no scores of maps at {args.scores}: leave out --plot-only")
+    games = compare.grouped(maps, lambda one: one.env_id)
+    for maps in games:
+        scores = [mean(one.scores) for one in maps]
+        agreement = spearmanr(scores, [one.agreement for one in maps]).statistic
+        cka = spearmanr(scores, [one.cka for one in maps]).statistic
+        print(f"{maps[0].env_id}: rank correlation with the score: agreement {agreement:.2f}, CKA {cka:.2f}")
+    compare.write_outputs({args.figure: compare.picture(draw(games), dpi=90)})
     print(f"Wrote {args.figure}")
+
+
+def main(argv: list[str] | None = None) -> None:
+    words = sys.argv[1:] if argv is None else argv
+    stitch_eval.run_command(lambda: experiment(stitch_eval.parse_flags(Args, words, __doc__)))
 
 
 if __name__ == "__main__":

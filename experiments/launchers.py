@@ -6,25 +6,58 @@ import signal
 import subprocess
 import sys
 import time
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from envs import Refusal
 
+ROOT = Path(__file__).resolve().parent.parent
 MAX_REQUEUES = 100  # after time limits; pre-emptions are not counted
+ENDED = (
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "REVOKED",
+    "TIMEOUT",
+)
+
+
+def python_path() -> str:
+    """A copied trainer imports `envs` from this checkout, and the rest from wherever its user said."""
+    paths = [str(ROOT), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    return os.pathsep.join(dict.fromkeys(filter(None, paths)))
+
+
+def visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them."""
+    import torch
+
+    count = torch.cuda.device_count()
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [name.strip() for name in listed.split(",")][:count] if listed else [str(index) for index in range(count)]
 
 
 class Local:
-    def __init__(self, command: list[str], log: Path) -> None:
-        self.log, self.started = log, time.monotonic()
+    def __init__(self, command: list[str], log: Path, gpu: str | None = None) -> None:
+        self.log, self.gpu = log, gpu
+        self.started = time.monotonic()
+        variables = os.environ | {"TQDM_DISABLE": "1", "PYTHONPATH": python_path()}
+        if gpu is not None:
+            variables["CUDA_VISIBLE_DEVICES"] = gpu
         with log.open("a") as file:
-            self.process = subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | {"TQDM_DISABLE": "1"})
+            self.process = subprocess.Popen(command, stdout=file, stderr=file, env=variables)
 
     def done(self) -> bool:
         return self.process.poll() is not None
 
     def result(self) -> float:
-        if status := self.process.wait():
+        status = self.process.wait()
+        if status:
             last_line = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
             raise subprocess.SubprocessError(f"exit status {status}, {last_line} (see {self.log})")
         return time.monotonic() - self.started
@@ -40,6 +73,8 @@ class OnNode:
     running: Local | None = None
 
     def __call__(self, command: list[str], log: Path) -> float | str:
+        # Clusters warn with this signal too, and submitit listens only for the other.
+        signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR2))
         OnNode.running = Local(command, log)
         try:
             if OnNode.running.process.wait() in (-signal.SIGTERM, 128 + signal.SIGTERM):
@@ -59,21 +94,34 @@ class OnNode:
         return DelayedSubmission(self, command, log)
 
 
+@cache
+def watcher() -> Any:
+    """submitit's own takes any state that it does not know, such as SUSPENDED, for the end of the job."""
+    from submitit.slurm.slurm import SlurmInfoWatcher
+
+    class Watcher(SlurmInfoWatcher):
+        def is_done(self, job_id: str, mode: str = "standard") -> bool:
+            return self.get_state(job_id, mode).upper().startswith(ENDED)
+
+    return Watcher()
+
+
 class Slurm:
-    def __init__(self, command: list[str], log: Path, **resources: Any) -> None:
+    def __init__(self, command: list[str], log: Path, name: str, **resources: Any) -> None:
         if not shutil.which("sbatch"):
             raise Refusal("--slurm needs sbatch, which is not on the PATH: use a login node, or leave it out")
         import submitit
 
         executor = submitit.SlurmExecutor(log.parent / "slurm", max_num_timeout=MAX_REQUEUES)
-        root = Path(__file__).resolve().parent.parent
-        given = {name: value for name, value in resources.items() if value is not None}
-        executor.update_parameters(job_name=log.stem, **given)
+        given = {key: value for key, value in resources.items() if value is not None}
+        # If a study that was killed left this job in the queue, the new one waits for it, and finds its work done.
+        executor.update_parameters(job_name=name, dependency="singleton", **given)
         try:
-            with submitit.core.utils.environment_variables(PYTHONPATH=root):
+            with submitit.core.utils.environment_variables(PYTHONPATH=python_path()):
                 self.job = executor.submit(OnNode(), command, log)
         except submitit.core.utils.FailedJobError as error:
             raise Refusal(f"Slurm refused {log.stem} ({' '.join(str(error).split())}): check the flags") from None
+        self.job.watcher = watcher()
 
     def done(self) -> bool:
         return self.job.done()

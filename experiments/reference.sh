@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The figures in docs/scores.md, a part at a time: bash experiments/reference.sh stitching untrained
+# Scores of single agents and pairs, a part at a time: bash experiments/reference.sh unpaired own
 # Runs and scores that are already there are kept. PYTHON and OUT name another interpreter and scores file.
 set -euo pipefail
 cd "$(dirname "$0")/.."

@@ -1,211 +1,384 @@
-"""Write the results page and its figures from the raw scores and curves that run_study.py kept.
+"""Write tables and figures from the raw scores and curves that run_study.py kept.
 
 python experiments/report.py
 python experiments/report.py --results results/atari --out runs/atari/report.md
 """
 
-import os
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import mean
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
-import pandas as pd
-import tyro
-from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import EngFormatter
 
-sys.path.insert(0, str(ROOT := Path(__file__).resolve().parent.parent))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from envs import Refusal
-from experiments.results import Game, Grid, interquartile_mean, read_games
+import stitch_eval
+from envs import Refusal, files
+from envs.names import plain_name
+from experiments.results import Game, Grid, Key, read_games
+from experiments.study import HEADS
+from tools import compare
+from tools.compare import Summary, markdown_table, markdown_text
 
-INTRODUCTION = """# Results
+BEGIN = "<!-- experiments/report.py writes from here -->"
+END = "<!-- to here -->"
+OLD_BEGINNING = "# Results\n\n`python experiments/report.py` writes this page"
+CANDIDATES = ("ridge", "kernel", "tuned")
 
-`python experiments/report.py` writes this page from the raw files in `results/`; [study.md](study.md) tells how to
-make those. Figures in parentheses are from Ricciardi et al. (2024). A cell is the mean ± the deviation over agents, or
-over pairs of agents, and has no deviation if there is just one. Stitched agents never share a training seed.
-IQM is the interquartile mean over all agents or pairs, with a 95% bootstrap interval over replicates.
+LEGEND = """A figure is a mean over replicates. Two or three give their range, and four or more ± a 95% interval.
+Parentheses hold the mean in Ricciardi et al. (2024), whose play is greedy.
 """
-EXPLANATIONS = {
-    "default": "The map with the best held-out action agreement.",
-    "untrained": "The control: a freshly initialised encoder, joined by the default method.",
-    "own anchors": "Not the paper's terms. The default method, on {own_anchors:,} anchors that each controller's own "
-    "agent drove, so they show the very pair that is tested.",
-}
 
 
 @dataclass
 class Args:
     results: list[Path] = field(default_factory=list)
-    """folders that run_study.py wrote; by default all of those in results/"""
-    out: Path = Path("docs/results.md")
-    """the page; its pictures go in img/ beside it"""
+    """folders that run_study.py wrote; by default all in results/, for docs/results.md and docs/appendix.md"""
+    out: Path | None = None
+    """one page for the folders instead, with its pictures in img/ beside it; by default report.md in each"""
 
 
-def table(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]) + "\n"
+class Page:
+    """Only the part between two marks is ours to replace."""
+
+    def __init__(self, path: Path, title: str) -> None:
+        self.path = path
+        self.pictures: dict[Path, bytes] = {}
+        self.parts: list[str] = []
+        text = path.read_text(encoding="utf-8-sig", errors="surrogateescape") if path.exists() else ""
+        if not text or text.startswith(OLD_BEGINNING):
+            text = f"# {title}\n\n{BEGIN}{END}\n"
+        self.before, _, rest = text.partition(BEGIN)
+        _, end, self.after = rest.partition(END)
+        if not end:
+            raise Refusal(f"{path} was written by something else: move it, or choose another --out")
+
+    def picture(self, figure: Any, name: str, description: str) -> str:
+        stem = plain_name("".join(letter if letter.isalnum() else " " for letter in name))
+        path = self.path.parent / "img" / f"{self.path.stem}_{stem}.png"
+        self.pictures[path] = compare.picture(figure, dpi=90)
+        return f"![{markdown_text(description)}](img/{quote(path.name)})\n"
+
+    def write(self) -> None:
+        text = "\n".join([f"{self.before}{BEGIN}\n", *self.parts, f"{END}{self.after}"])
+        files.write_file(self.path, text.encode(errors="surrogateescape"))
+        print(f"Wrote {self.path}")
 
 
-def cell(grid: Grid, key: tuple[str, str]) -> str:
-    scores = grid.cells[key]["score"]
-    ours = f"{scores.mean():z.0f}" + f" ± {scores.std():z.0f}" * (len(scores) > 1) if len(scores) else "not run"
-    return ours + (" ({:z.0f} ± {:z.0f})".format(*grid.paper[key]) if key in grid.paper else "")
+# ---- Tables ----
 
 
-def grid_table(grid: Grid, corner: str = "") -> str:
-    return table([corner, *grid.columns], [[row, *(cell(grid, (row, x)) for x in grid.columns)] for row in grid.rows])
+def figure_style(grids: list[Grid]) -> str:
+    """Whole numbers, but for a game whose scores are all small."""
+    largest = max(abs(score) for grid in grids for cell in grid.cells.values() for score in cell.values())
+    return "z.0f" if largest >= 10 else "z.2f"
 
 
-def summary(grid: Grid) -> list[str]:
-    """The paper's figures here cover the same cells as ours."""
-    done = {key: pairs for key, pairs in grid.cells.items() if len(pairs)}
-    means = [pairs["score"].mean() for pairs in done.values()]
-    theirs = [grid.paper[key][0] for key in done if key in grid.paper]
-    mean, worst = (f"{pick(means):z.0f}" + (f" ({pick(theirs):z.0f})" if theirs else "") for pick in (np.mean, np.min))
-    iqm, interval = interquartile_mean(pd.concat(done.values()))
-    spread = " [{:z.0f}, {:z.0f}]".format(*interval) if interval else ""
-    return [grid.title, f"{len(done)} of {len(grid.cells)}", mean, worst, f"{iqm:z.0f}{spread}"]
+def with_spread(one: Summary, style: str) -> str:
+    if one.seeds == 1:
+        return f"{one.mean:{style}}"
+    if one.spread == "range":
+        return f"{one.mean:{style}}, range {one.low:{style}} to {one.high:{style}}"
+    return f"{one.mean:{style}} ± {one.high - one.mean:{style}}"
 
 
-def picture(figure: Figure, name: str, out: Path) -> str:
-    (out.parent / "img").mkdir(parents=True, exist_ok=True)
-    figure.savefig(out.parent / "img" / f"{name}.png", dpi=80)
-    return f"![{name.replace('_', ' ')}](img/{name}.png)\n"
+def beside_paper(ours: str, theirs: list[float]) -> str:
+    return f"{ours} ({mean(theirs):z.0f})" if theirs else ours
 
 
-def panels(count: int, width: float, height: float, **options: Any) -> tuple[Figure, list[Any]]:
-    columns, rows = min(count, 4), -(-count // 4)
-    figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
+def cell_text(grid: Grid, key: Key, style: str) -> str:
+    return beside_paper(with_spread(grid.cell(key), style), [grid.paper[key]] if key in grid.paper else [])
+
+
+def grid_tables(grids: list[Grid], sides: Key, order: list[str], style: str) -> Iterator[str]:
+    """A table for each full grid, and one list for the cells of the rest, so that none is empty."""
+    listed = []
+    for grid in grids:
+        if len(grid.cells) < len(grid.rows) * len(grid.columns):
+            listed += [[grid.title, *key, cell_text(grid, key, style)] for key in grid.cells]
+            continue
+        columns = sorted(grid.columns, key=order.index)
+        rows = [[row, *(cell_text(grid, (row, column), style) for column in columns)] for row in grid.rows]
+        yield markdown_table([[f"{grid.title}: {' / '.join(sides)}", *columns], *rows])
+    if listed:
+        yield markdown_table([["method", *sides, "score"], *listed])
+
+
+def summary_table(grids: list[Grid], style: str) -> str:
+    rows = [["method", "cells", "mean", "worst cell"]]
+    for grid in grids:
+        theirs = grid.papers_means()
+        overall = beside_paper(with_spread(grid.summary(), style), theirs)
+        worst = min(grid.cell(key).mean for key in grid.cells)
+        rows.append([grid.title, str(len(grid.cells)), overall, beside_paper(f"{worst:{style}}", sorted(theirs)[:1])])
+    return markdown_table(rows)
+
+
+def headline_tables(games: list[Game]) -> Iterator[str]:
+    """No cell is empty: games with other methods get their own table, and a map that some lack is left out."""
+    columns = {}
+    for game in games:
+        for actions in game.study.actions:
+            grids = game.grids(actions)
+            columns[f"{game.title}, {actions}"] = {
+                grid.title: beside_paper(f"{grid.summary().mean:{figure_style(grids)}}", grid.papers_means())
+                for grid in grids
+            }
+    names = [name for name in columns if columns[name]]
+    for alike in compare.grouped(names, lambda name: sorted(columns[name].keys() - set(CANDIDATES))):
+        titles = [title for title in columns[alike[0]] if all(title in columns[name] for name in alike)]
+        rows = [[title, *(columns[name][title] for name in alike)] for title in titles]
+        yield markdown_table([["mean score (the paper's)", *alike], *rows])
+
+
+def time_saved(game: Game) -> Iterator[str]:
+    """The paper's Table 3."""
+    agents = [one for one in game.variations if one.roles]
+    minutes = {}
+    for one in agents:
+        times = [game.ledger.seconds(job) for job in game.trainings if job.variation == one and job.head == "absolute"]
+        known = [seconds / 60 for seconds in times if seconds is not None]
+        if not known:
+            return
+        minutes[one.name] = mean(known)
+    visuals = {one.visual for one in agents}
+    tasks = {one.task: minutes[one.name] for one in reversed(agents)}
+    jobs = {
+        pair.job for pair in game.of_kind("stitch", game.study.actions[0]) if pair.job.controller.head == "absolute"
+    }
+    if len(tasks) < 2 or not jobs:
+        return
+    replicates = len({job.controller.seed for job in jobs})
+    stitching = sum(game.ledger.seconds(job) or 0 for job in jobs) / replicates / 60
+    anchors = (game.ledger.seconds(jobs.pop().needs[-1]) or 0) / 60
+    every, training = len(visuals) * sum(tasks.values()), sum(minutes.values())
+    yield "### Time saved\n"
+    yield (
+        f"Training all {len(visuals) * len(tasks)} combinations of a visual and a task would take {every:.1f} minutes, "
+        f"one job at a time. Training {len(agents)} agents takes {training:.1f}, their anchors {anchors:.1f}, "
+        f"and fitting and scoring every map {stitching:.1f}.\n"
+    )
+    if game.name == "CarRacing":
+        yield "The paper's Table 3 has 52 hours for its 16 combinations, and 13 for its agents.\n"
+
+
+# ---- Figures ----
+
+
+def panels(count: int, columns: int, width: float, height: float, **options: Any) -> tuple[Any, list[Any]]:
+    columns = min(count, columns)
+    rows = -(-count // columns)
+    figure = compare.new_figure(max(width * columns, 7), height * rows + 0.5)
     axes = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
     for unused in axes[count:]:
         unused.remove()
     return figure, axes[:count]
 
 
-def heat_maps(grids: list[Grid]) -> Figure:
-    figure, axes = panels(len(grids), 1.2 + 0.5 * len(grids[0].columns), 1.4 + 0.4 * len(grids[0].rows))
-    everything = np.concatenate([grid.means() for grid in grids])
-    for ax, grid in zip(axes, grids, strict=True):
-        image = ax.imshow(means := grid.means(), vmin=np.nanmin(everything), vmax=np.nanmax(everything), aspect="auto")
-        for (row, column), mean in np.ndenumerate(means):
-            text, colour = "-" if np.isnan(mean) else f"{mean:z.0f}", "white" if image.norm(mean) < 0.6 else "black"
-            ax.text(column, row, text, ha="center", va="center", color=colour)
-        ax.set_xticks(range(len(grid.columns)), grid.columns, rotation=30, ha="right")
-        ax.set(title=grid.title, yticks=range(len(grid.rows)), yticklabels=grid.rows)
+def headline_figure(games: list[Game]) -> Any:
+    """Each game with the first way of taking actions that has scores."""
+    figure, axes = panels(len(games), 2, 5.6, 3.7)
+    summaries = []
+    for ax, game in zip(axes, games, strict=True):
+        actions = next(actions for actions in game.study.actions if game.grids(actions))
+        grids = game.grids(actions)
+        for place, grid in enumerate(grids):
+            theirs = grid.papers_means()
+            summaries.append(grid.summary())
+            if theirs:
+                compare.draw_bars(ax, [place - 0.2], summaries[-1:], height=0.4, color="C0")
+                ax.barh(place + 0.2, mean(theirs), height=0.4, color="C1")
+            else:
+                compare.draw_bars(ax, [place], summaries[-1:], height=0.4, color="C0")
+        ax.set_yticks(range(len(grids)), [grid.title for grid in grids])
+        ax.axvline(0, color="0.3", linewidth=0.6)
+        ax.set(title=f"{game.title}, {actions}", xlabel="score")
+        ax.invert_yaxis()
+    handles = [Patch(color="C0", label="ours")]
+    if any(game.paper for game in games):
+        handles.append(Patch(color="C1", label="the paper"))
+    title = f"Whiskers: {compare.caption(summaries)}"
+    figure.legend(handles=handles, loc="outside lower center", ncols=2, title=title, frameon=False)
+    return figure
+
+
+def heat_maps(grids: list[Grid], order: list[str], style: str) -> Any:
+    rows = [name for name in order if any(name in grid.rows for grid in grids)]
+    columns = [name for name in order if any(name in grid.columns for grid in grids)]
+    tables = np.full((len(grids), len(rows), len(columns)), np.nan)
+    for grid, means in zip(grids, tables, strict=True):
+        for row, column in grid.cells:
+            means[rows.index(row), columns.index(column)] = grid.cell((row, column)).mean
+    figure, axes = panels(len(grids), 3, 1.6 + 0.5 * max(len(columns), 3), 1.3 + 0.35 * len(rows))
+    for ax, grid, means in zip(axes, grids, tables, strict=True):
+        image = ax.imshow(means, vmin=np.nanmin(tables), vmax=np.nanmax(tables), aspect="auto")
+        for (row, column), score in np.ndenumerate(means):
+            if np.isfinite(score):
+                colour = "white" if image.norm(score) < 0.6 else "black"
+                ax.text(column, row, f"{score:{style}}", ha="center", va="center", color=colour)
+        ax.set_xticks(range(len(columns)), columns, rotation=30, ha="right")
+        ax.set_yticks(range(len(rows)), rows)
+        ax.set_title(grid.title.replace(", ", ",\n"), fontsize="medium")
     figure.supxlabel("controller")
     figure.supylabel("encoder")
     return figure
 
 
-def training_curves(game: Game) -> Figure:
-    trained = [one for one in game.variations if any(game.curves(one, head) for head in one.heads)]
-    figure, axes = panels(len(trained), 3.4, 2.8, sharey=True)
-    for ax, one in zip(axes, trained, strict=True):
-        for head, colour in (("absolute", "C0"), ("relative", "C1")):
-            if runs := game.curves(one, head):
-                scores = pd.concat(runs).groupby("global_step")["eval/score"].agg(["mean", "min", "max"]).dropna()
-                ax.plot(scores.index / 1000, scores["mean"], "o-", color=colour, label=head)
-                ax.fill_between(scores.index / 1000, scores["min"], scores["max"], color=colour, alpha=0.2)
-                returns = pd.concat(runs).groupby("global_step")["charts/episodic_return"].mean().dropna()
-                ax.plot(returns.index / 1000, returns, color=colour, linewidth=0.6, alpha=0.6)
-        ax.set(title=one.name, xlabel="thousand steps")
-    axes[0].set_ylabel("score")
-    axes[0].legend(loc="best")
+def training_curves(game: Game) -> Any:
+    curves = {job: game.ledger.curves(job) for job in game.trainings}
+    variations = compare.grouped([job for job in curves if curves[job]["eval/score"]], lambda job: job.variation.name)
+    if not variations:
+        return None
+    figure, axes = panels(len(variations), 4, 3, 2.6, sharey=True)
+    lines, summaries = {}, []
+    for ax, jobs in zip(axes, variations, strict=True):
+        for index, head in enumerate(HEADS):
+            runs = [curves[job] for job in jobs if job.head == head]
+            for returns in (run["charts/episodic_return"] for run in runs):
+                ax.plot(list(returns), list(returns.values()), color=f"C{index}", linewidth=0.5, alpha=0.4)
+            if runs:
+                scores = [run["eval/score"] for run in runs]
+                lines[f"{head} head"] = compare.draw_curve(ax, scores, color=f"C{index}", marker="o", markersize=3)
+                summaries.append(Summary(0, 0, 0, len(runs)))
+        ax.set(title=jobs[0].variation.name, xlabel="steps")
+        ax.xaxis.set_major_formatter(EngFormatter())
+    figure.supylabel("score")
+    title = f"Dots: validation scores. Thin lines: training returns.\nBands: {compare.caption(summaries)}."
+    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=2, title=title, frameon=False)
     return figure
 
 
-def time_saved(game: Game) -> Iterator[str]:
-    times = pd.read_csv(game.folder / "times.csv", encoding="utf-8-sig").set_index("job")["seconds"] / 60
-    agents = [one for one in game.variations if one.roles]
-
-    def minutes(kind: str, chosen: list[Any]) -> float:
-        return sum(times.filter(regex=rf"^{kind}_{one.name}_absolute_\d").mean() for one in chosen)
-
-    visuals, tasks = {one.visual for one in agents}, {one.task: one for one in reversed(agents)}
-    training, anchors = minutes("train", agents), times.get(f"anchors_{agents[0].game}", np.nan)
-    fitting = minutes("stitch", [one for one in agents if "controller" in one.roles])
-    every = len(visuals) * minutes("train", list(tasks.values()))
-    if len(tasks) > 1 and np.isfinite(total := training + anchors + fitting):
-        yield "### Time saved\n"
-        yield "Minutes of one job at a time, for one replicate of absolute heads (the paper's Table 3).\n"
-        yield table(["", "minutes", "the paper"], [
-            [f"train all {len(visuals) * len(tasks)} combinations, from each task's time", f"{every:.1f}", "52 h"],
-            [f"train {len(agents)} agents", f"{training:.1f}", "13 h"],
-            ["collect the anchors", f"{anchors:.1f}", ""],
-            ["fit every map, and score it too", f"{fitting:.1f}", ""],
-            ["saved", f"{every - total:.1f}", "39 h"],
-        ])  # fmt: skip
+# ---- Pages ----
 
 
-def terms(game: Game, actions: str) -> str:
-    study, first = game.study, game.variations[0]
-    replicates = ", ".join(map(str, sorted(set(game.scores["replicate"]))))
-    unlike = ", which is not the paper's network" + " or frame skip" * (study.suite == "carracing")
-    counts = game.scores.query("method == 'relative'")["num_anchors"]
-    relative = f"; a relative head takes {counts.max():,.0f} of them" if len(counts) else ""
-    return (f"*Preset `{study.preset}`{unlike * (study.preset == 'fast')}. Replicates: {replicates}. "
-            f"{study.episodes} episodes, {actions} actions. {study.num_anchors:,} anchors, driven by the first "
-            f"`{first.name}` agent{relative}.*\n")  # fmt: skip
+def terms(game: Game) -> str:
+    study = game.study
+    replicates = ", ".join(map(str, sorted({pair.job.controller.seed for pair in game.pairs})))
+    parts = [f"Preset `{study.preset}`.", f"Replicates: {replicates}.", f"{study.episodes} episodes for each agent."]
+    stitched = [pair for pair in game.pairs if pair.job.kind.startswith(("stitch", "untrained"))]
+    for head, taker in {"absolute": "A map", "relative": "A relative head"}.items():
+        count = max((pair.num_anchors for pair in stitched if pair.job.controller.head == head), default=0)
+        if count:
+            parts.append(f"{taker} takes {count:,} anchors.")
+    if stitched:
+        parts.append(f"The first `{game.variations[0].name}` agent drove them.")
+    own = [pair.num_anchors for pair in game.pairs if pair.job.kind.startswith("own")]
+    if own:
+        parts.append(f"Own anchors are {max(own):,} that the controller's own agent drove.")
+    for key in ("train_flags", "anchor_flags", "stitch_flags"):
+        if getattr(study, key):
+            parts.append(f"`{key}`: {markdown_text(getattr(study, key))}.")
+    for one in game.variations:
+        if one.is_custom:
+            parts.append(f"`{one.name}` trains with {markdown_text(f'{Path(one.script).name} {one.flags}')}.")
+    if game.unfinished:
+        parts.append(f"**{len(game.unfinished)} of its scoring jobs have not finished, and are left out.**")
+    return " ".join(parts) + "\n"
 
 
-def section(game: Game, out: Path) -> Iterator[str]:
-    study, stem = game.study, "_".join(dict.fromkeys([game.folder.name, game.name.lower()]))
-    yield f"## {game.name}, `{study.preset}`\n"
-    if game.scores.empty:
-        yield "Not run.\n"
-        return
-    if (study.suite, study.preset) == ("atari", "fast"):
-        motion = ", and magnifies motion" * (game.name == "Breakout")
-        yield f"The encoder subtracts one fixed colour, its background's{motion}.\n"
-        if (game.scores["head"] == "relative").any():
-            yield "This preset's relative heads discount anchors that look alike, which the paper's do not.\n"
-    if game.name == "Pong" and "greedy" in study.actions:
-        yield "Greedy play repeats one rally, so most games end near 21 or -21, and few of them differ.\n"
-    for actions in study.actions:
-        whole = [game.end_to_end(head, actions) for head in ("absolute", "relative")]
-        methods = ["default", *study.methods, *["own anchors"] * bool(study.own_anchors)]
-        grids = [game.stitched(method, actions) for method in methods]
-        done = [grid for grid in grids if np.isfinite(grid.means()).any()]
-        lines = [summary(grid) for grid in whole + done if np.isfinite(grid.means()).any()]
-        yield from (f"### Summary, {actions}\n", terms(game, actions))
-        yield table(["", "cells run", "mean", "worst cell", "IQM"], lines)
-        if done:
-            yield picture(heat_maps(done), f"{stem}_{actions}", out)
-        yield from (f"### End to end, {actions}\n", terms(game, actions))
-        yield from (grid_table(grid) for grid in whole if grid.columns)
-        for one in game.variations:
-            if one.play_visuals:
-                yield grid_table(game.elsewhere(one, actions), "played under")
-                if one.visual == "multicolor":
-                    yield "The paper's multicolour agent scores 840 to 867 on its own colours, and -57 on yellow.\n"
-        yield from (f"### Stitched, {actions}\n", terms(game, actions))
-        for grid in done:
-            yield f"**{grid.title}**. {EXPLANATIONS.get(grid.title, '').format(**vars(study))}".rstrip(". ") + ".\n"
-            yield grid_table(grid, "encoder / controller")
-        if missing := [grid.title for grid in grids if grid not in done]:
-            yield f"Not run: {', '.join(missing)}.\n"
+def section(game: Game, page: Page) -> Iterator[str]:
+    yield f"## {markdown_text(game.title)}\n"
+    yield terms(game)
+    order = [one.name for one in game.variations]
+    for actions in game.study.actions:
+        grids = game.grids(actions)
+        elsewhere = [(game.elsewhere(one, actions), one.play_visuals) for one in game.variations]
+        elsewhere = [(grid, visuals) for grid, visuals in elsewhere if grid.cells]
+        if not grids and not elsewhere:
+            continue
+        style = figure_style(grids + [grid for grid, _ in elsewhere])
+        whole = [grid for grid in grids if grid.title.startswith("one agent")]
+        stitched = grids[len(whole) :]
+        yield f"### {markdown_text(game.title)}, {actions}\n"
+        if grids:
+            yield summary_table(grids, style)
+        if stitched and game.study.actions[0] == actions:
+            description = "Scores for each encoder, controller and method"
+            yield page.picture(heat_maps(stitched, order, style), f"{game.title} {actions}", description)
+        heads = Grid("one agent")
+        for grid in whole:
+            heads.cells |= grid.cells
+            heads.paper |= grid.paper
+        if whole:
+            yield from grid_tables([heads], ("head", "variation"), order, style)
+        for grid, visuals in elsewhere:
+            yield from grid_tables([grid], ("head", "played under"), visuals, style)
+        yield from grid_tables(stitched, ("encoder", "controller"), order, style)
     yield from time_saved(game)
-    yield "### Training\n"
-    yield "Dots are validation scores, and bands span the replicates. Thin lines are training returns.\n"
-    yield picture(training_curves(game), f"{stem}_training", out)
+    curves = training_curves(game)
+    if curves:
+        yield f"### {markdown_text(game.title)}, training\n"
+        yield page.picture(curves, f"{game.title} training", "Scores during training")
 
 
-def main() -> None:
-    args = tyro.cli(Args, description=__doc__)
-    try:
-        folders = args.results or sorted((path.parent for path in Path("results").glob("*/study.toml")), reverse=True)
-        if not folders:
-            raise Refusal("there is no study in results/: run experiments/run_study.py first, or give --results")
-        parts = [text for folder in folders for game in read_games(folder) for text in section(game, args.out)]
-        figures = os.path.relpath(ROOT / "docs/methods.md", args.out.parent)
-        closing = f"The paper's Figures 1 and 2 are drawn again in [the methods]({figures}).\n"
-        args.out.parent.mkdir(parents=True, exist_ok=True)
-        args.out.write_text("\n".join([INTRODUCTION, closing, *parts]), encoding="utf-8")
-    except (Refusal, OSError) as error:
-        sys.exit(f"error: {error}")
-    print(f"Wrote {args.out}")
+def add_headline(page: Page, games: list[Game]) -> None:
+    games = [game for game in games if any(map(game.grids, game.study.actions))]
+    page.parts += headline_tables(games)
+    if games:
+        page.parts.append(page.picture(headline_figure(games), "headline", "The mean score of each method"))
+
+
+def add_sections(page: Page, games: list[Game]) -> None:
+    page.parts.append(LEGEND)
+    for game in games:
+        page.parts += section(game, page)
+
+
+def read_all(folders: list[Path]) -> list[Game]:
+    """The games that have scores, each with a title of its own."""
+    games = [game for folder in dict.fromkeys(map(Path.resolve, folders)) for game in read_games(folder)]
+    for game in games:
+        if game.unfinished:
+            print(f"{game.ledger.folder.name}, {game.name}: {len(game.unfinished)} scoring jobs have not finished")
+    games = [game for game in games if game.pairs]
+    if not games:
+        raise Refusal(f"no scoring job has finished in {folders[0]} as its study.toml asks: run the study")
+    names = Counter(game.name for game in games)
+    seen: Counter[str] = Counter()
+    for game in games:
+        if names[game.name] > 1:
+            title = f"{game.name} in {game.ledger.folder.name}"
+            seen[plain_name(title)] += 1
+            game.title = title if seen[plain_name(title)] == 1 else f"{title} {seen[plain_name(title)]}"
+    return games
+
+
+def experiment(args: Args) -> None:
+    folders = [folder.expanduser() for folder in args.results]
+    folders = folders or sorted((path.parent for path in Path("results").glob("*/study.toml")), reverse=True)
+    if not folders:
+        raise Refusal("there is no study in results/: run experiments/run_study.py first, or give --results")
+    if args.out and args.out.suffix.lower() != ".md":
+        raise Refusal(f"--out is {args.out}: name a page that ends in .md")
+
+    if args.out or args.results:
+        targets = {args.out.expanduser(): folders} if args.out else {one / "report.md": [one] for one in folders}
+        pages = []
+        for path, its_folders in targets.items():
+            games = read_all(its_folders)
+            pages.append(Page(path, "Results"))
+            add_headline(pages[-1], games)
+            add_sections(pages[-1], games)
+    else:
+        games = read_all(folders)
+        pages = [Page(Path("docs/results.md"), "Results"), Page(Path("docs/appendix.md"), "Appendix: every table")]
+        add_headline(pages[0], games)
+        add_sections(pages[1], games)
+    compare.write_outputs({path: content for page in pages for path, content in page.pictures.items()})
+    for page in pages:
+        page.write()
+
+
+def main(argv: list[str] | None = None) -> None:
+    words = sys.argv[1:] if argv is None else argv
+    stitch_eval.run_command(lambda: experiment(stitch_eval.parse_flags(Args, words, __doc__)))
 
 
 if __name__ == "__main__":

@@ -6,34 +6,33 @@
 Run the same command again to continue it.
 """
 
-import csv
-import fcntl
-import hashlib
-import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Collection
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
-from statistics import mean
 from typing import Any
 
+import filelock
 import tyro
 from tqdm import tqdm
 
-sys.path.insert(0, str(ROOT := Path(__file__).resolve().parent.parent))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from envs import Refusal
+import stitch_eval
+from envs import Refusal, files
+from envs.fingerprints import script_code
 from envs.vector import usable_cores
-from experiments.jobs import Job, Plan, with_needs
-from experiments.launchers import Local, Slurm
-from experiments.study import read_study
-
-CURVE = ("global_step", "frames", "seconds", "charts/episodic_return", "eval/score")
-CURVE_POINTS = 50
+from experiments.checks import check_jobs, check_unedited, current_code, script_path
+from experiments.jobs import Job, Plan, Scoring, Training, with_needs
+from experiments.launchers import Local, Slurm, visible_gpus
+from experiments.ledger import Ledger
+from experiments.study import Study, options, read_study
+from experiments.workspace import Workspace
 
 
 @dataclass
@@ -45,7 +44,7 @@ class Args:
     only: list[str] = field(default_factory=list)
     """run only the jobs whose names match, such as '*pong*', and those that they need"""
     dry_run: bool = False
-    """print the commands that are left to run"""
+    """check the flags of the jobs that are left, and print their commands"""
     jobs: int | None = None
     """jobs at once; by default one for each core, or all that are ready under Slurm"""
     runs_dir: Path = Path("runs")
@@ -56,161 +55,162 @@ class Args:
     """submit the jobs through submitit"""
     slurm_partition: str | None = None
     """by default the cluster's own"""
+    slurm_account: str | None = None
+    """the account to charge"""
+    slurm_qos: str | None = None
+    """the quality of service"""
     slurm_cpus: int = 1
     """cores for each job"""
     slurm_gpus: int = 0
     """GPUs for each job"""
+    slurm_memory: str | None = None
+    """memory for each job, such as 8G"""
     slurm_minutes: int = 240
     """a job that reaches this limit is requeued, and resumes"""
 
 
-def fingerprint(job: Job) -> str:
-    return "h" + hashlib.sha256(job.command.encode()).hexdigest()[:12]
+def start(job: Job, args: Args, logs: Path, width: int, running: Collection[Any]) -> Local | Slurm:
+    command = [sys.executable, str(script_path(job))]
+    if isinstance(job, Training):
+        workers = args.slurm_cpus if args.slurm else max(usable_cores() // width, 1)
+        command += ["--num-workers", str(workers)]
+    command += job.flags
+    log = logs / f"{job.name}.log"
+    if args.slurm:
+        return Slurm(
+            command,
+            log,
+            name=f"{job.name}_{job.fingerprint}",
+            partition=args.slurm_partition,
+            account=args.slurm_account,
+            qos=args.slurm_qos,
+            cpus_per_task=args.slurm_cpus,
+            gpus_per_node=args.slurm_gpus or None,
+            mem=args.slurm_memory,
+            time=args.slurm_minutes,
+        )
+    if any(device.lower() not in ("auto", "cuda") for device in options(job.flags).get("device", [])):
+        return Local(command, log)
+    busy = [process.gpu for process in running]
+    return Local(command, log, gpu=min(visible_gpus(), key=busy.count, default=None))
 
 
-def read_rows(path: Path, *columns: str) -> list[dict[str, str]]:
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        reader = csv.DictReader(file)
-        if not set(columns) <= set(reader.fieldnames or columns):
-            raise Refusal(f"{path} lacks the columns {', '.join(columns)} between commas: restore or remove it")
-        return list(reader)
-
-
-def write_curve(run_dir: Path, path: Path) -> float:
-    """Thin a run's metrics to a file small enough to commit. Returns its seconds of training."""
-    rows = read_rows(run_dir / "metrics.csv")
-    stride = -(-len(rows) // CURVE_POINTS)
-    path.parent.mkdir(exist_ok=True)
-    with path.open("w", newline="") as file:
-        (writer := csv.writer(file, lineterminator="\n")).writerow(CURVE)
-        for start in range(0, len(rows), stride):
-            chunk = rows[start : start + stride]
-            scores = [[float(row[name]) for row in chunk if row[name]] for name in CURVE[3:]]
-            writer.writerow([chunk[-1][name] for name in CURVE[:3]] + [round(mean(x), 1) if x else "" for x in scores])
-    return float(rows[-1]["seconds"])
-
-
-class Ledger:
-    """times.csv, which has a row for each finished job."""
-
-    COLUMNS = ("job", "seconds", "fingerprint")
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.rows = read_rows(path, *self.COLUMNS) if path.exists() else []
-
-    def finished(self, jobs: list[Job]) -> frozenset[Job]:
-        """Those that ran with the same command, and whose output is still there."""
-        known = {row["fingerprint"] for row in self.rows}
-        return frozenset(job for job in jobs if fingerprint(job) in known and job.output.exists())
-
-    def add(self, job: Job, seconds: float) -> None:
-        if job.kind == "train":
-            seconds = write_curve(job.output.parent, self.path.parent / "curves" / f"{job.output.parent.name}.csv")
-        self.rows = [row for row in self.rows if row["job"] != job.name]
-        self.rows.append({"job": job.name, "seconds": f"{seconds:.1f}", "fingerprint": fingerprint(job)})
-        with (partial := self.path.with_suffix(".partial")).open("w", newline="") as file:
-            writer = csv.DictWriter(file, self.rows[0], lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(self.rows)
-        partial.replace(self.path)
-
-    def expected_seconds(self, job: Job) -> float:
-        """The mean time of the finished jobs most like it: those whose names start with the most of its words."""
-        words = job.name.split("_")
-        for count in range(len(words), 0, -1):
-            if times := [float(row["seconds"]) for row in self.rows if row["job"].split("_")[:count] == words[:count]]:
-                return mean(times)
-        return 30
-
-    def time_left(self, jobs: list[Job], width: int) -> str:
-        if not jobs or not any(row["job"].startswith("train_") for row in self.rows):
-            return ""
-        seconds = sum(map(self.expected_seconds, jobs)) / min(width, len(jobs))
-        return f"about {tqdm.format_interval(seconds)} left"
-
-
-def run(jobs: list[Job], start: Callable[[Job], Any], width: int, ledger: Ledger) -> dict[Job, str]:
+def run(jobs: list[Job], args: Args, ledger: Ledger, workspace: Workspace) -> dict[Job, str]:
     """Run each job once those that it needs have succeeded. Returns the reasons for those that did not."""
-    waiting, running, failed = list(jobs), dict[Job, Any](), dict[Job, str]()
+    width = args.jobs or (len(jobs) if args.slurm else usable_cores())
+    logs = workspace.folder / "logs"
+    logs.mkdir(exist_ok=True)
+    began = {path: script_code(path) for path in set(map(script_path, jobs))}
+    waiting = list(jobs)
+    running: dict[Job, Local | Slurm] = {}
+    failed: dict[Job, str] = {}
+
+    def begin(job: Job) -> None:
+        waiting.remove(job)
+        for need in job.needs:
+            if need in failed:
+                raise subprocess.SubprocessError(f"not run, since it needs {need.name}")
+        check_unedited(job, began)
+        if not isinstance(job, Scoring):
+            workspace.make_room(job)
+        running[job] = start(job, args, logs, width, running.values())
+
+    def end(job: Job) -> None:
+        seconds = running.pop(job).result()
+        check_unedited(job, began)
+        ledger.add(job, seconds)
+        if not isinstance(job, Scoring):
+            workspace.record(job, finished=True)
+
     with tqdm(total=len(jobs), bar_format="{l_bar}{bar}| {n}/{total} jobs [{elapsed}{postfix}]") as bar:
         try:
             while waiting or running:
-                for job in list(waiting):
-                    if broken := [need for need in job.needs if need in failed]:
-                        failed[job] = f"not run, since it needs {broken[0].name}"
-                        waiting.remove(job)
-                        bar.update()
-                    elif len(running) < width and not any(need in waiting or need in running for need in job.needs):
-                        running[job] = start(job)
-                        waiting.remove(job)
-                time.sleep(0.2)
-                for job in [job for job, process in running.items() if process.done()]:
+                unfinished = {*waiting, *running}
+                ready = [job for job in waiting if unfinished.isdisjoint(job.needs)]
+                steps = [(begin, job) for job in ready[: width - len(running)]]
+                steps += [(end, job) for job, process in running.items() if process.done()]
+                for step, job in steps:
                     try:
-                        ledger.add(job, running.pop(job).result())
+                        step(job)
                     except subprocess.SubprocessError as error:
                         failed[job] = str(error)
-                    bar.set_postfix_str(ledger.time_left([*waiting, *running], width), refresh=False)
-                    bar.update()
+                if steps:
+                    left = [job.name for job in (*waiting, *running)]
+                    bar.set_postfix_str(ledger.time_left(left, width), refresh=False)
+                    bar.update(len(jobs) - len(left) - bar.n)
+                else:
+                    time.sleep(0.2)
         finally:
             for process in running.values():
                 process.stop()
     return failed
 
 
-def experiment(args: Args) -> None:
-    study = read_study(args.study)
-    if set(args.seeds) - set(study.seeds):
-        raise Refusal(f"--seeds must be among the study's, {study.seeds}: add to `seeds` in {args.study}")
-    if args.jobs is not None and args.jobs < 1:
-        raise Refusal(f"--jobs is {args.jobs}: use 1 or more")
-    plan = Plan(study, args.runs_dir / study.name, args.results_dir / study.name)
-    everything, ledger = plan.jobs(), Ledger(plan.results / "times.csv")
+def jobs_left(args: Args, study: Study, code: dict[str, str], ledger: Ledger, workspace: Workspace) -> list[Job]:
+    everything = Plan(study, workspace.folder, code).jobs()
     wanted = [job for job in everything if job.seed in (args.seeds or study.seeds)]
     if args.only:
         wanted = [job for job in wanted if any(fnmatch(job.name, pattern) for pattern in args.only)]
         if not wanted:
             raise Refusal(f"no job's name matches --only: they run from {everything[0].name} to {everything[-1].name}")
     else:  # agents and anchors are made, or made again, only for a score that needs them
-        wanted = [job for job in wanted if job.script == "stitch_eval.py"]
-    jobs = with_needs(wanted, skip=ledger.finished(everything))
-    if args.dry_run:
-        print(*(f"{job.command}  # {job.name}" for job in jobs), sep="\n")
-        return
+        wanted = [job for job in wanted if isinstance(job, Scoring)]
 
-    for folder in (plan.results, logs := plan.runs / "logs"):
-        folder.mkdir(parents=True, exist_ok=True)
+    def is_finished(job: Job) -> bool:
+        return bool(ledger.played(job, study.episodes)) if isinstance(job, Scoring) else workspace.is_finished(job)
+
+    jobs = with_needs(wanted, skip=set(filter(is_finished, everything)))
+    check_jobs(jobs, study)
+    return jobs
+
+
+def hold(locks: ExitStack, path: Path) -> None:
     try:
-        fcntl.flock(os.open(plan.results, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise Refusal(f"another process is running the study in {plan.results}: wait for it, or stop it") from None
-    (plan.results / "study.toml").write_bytes(args.study.read_bytes())  # for the report
-    width = args.jobs or (max(len(jobs), 1) if args.slurm else usable_cores())
-    workers = args.slurm_cpus if args.slurm else max(usable_cores() // width, 1)
+        locks.enter_context(files.lock(path, timeout=0))
+    except filelock.Timeout:
+        raise Refusal(f"another process is running the study in {path.parent}: wait for it, or stop it") from None
 
-    def start(job: Job) -> Any:
-        command = [sys.executable, str(ROOT / job.script), *["--num-workers", str(workers)] * (job.kind == "train")]
-        command += job.flags
-        if not args.slurm:
-            return Local(command, logs / f"{job.name}.log")
-        resources = dict(partition=args.slurm_partition, cpus_per_task=args.slurm_cpus, time=args.slurm_minutes)
-        return Slurm(command, logs / f"{job.name}.log", gpus_per_node=args.slurm_gpus or None, **resources)
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-    if failed := run(jobs, start, width, ledger):
-        print(*(f"{job.name}: {reason}" for job, reason in failed.items()), sep="\n", file=sys.stderr)
+def experiment(args: Args) -> None:
+    study = read_study(args.study.expanduser())
+    text = args.study.expanduser().read_bytes()
+    if set(args.seeds) - set(study.seeds):
+        raise Refusal(f"--seeds must be among the study's, {study.seeds}: add to `seeds` in {args.study}")
+    if args.jobs is not None and args.jobs < 1:
+        raise Refusal(f"--jobs is {args.jobs}: use 1 or more")
+    code = current_code(study)
+    runs = args.runs_dir.expanduser() / study.name
+    results = args.results_dir.expanduser() / study.name
+
+    with ExitStack() as locks:
+        if not args.dry_run:
+            hold(locks, results / "study.toml")
+            hold(locks, runs / "jobs.json")
+        ledger = Ledger(results, runs)
+        workspace = Workspace(runs, ledger)
+        jobs = jobs_left(args, study, code, ledger, workspace)
+        if args.dry_run:
+            for job in jobs:
+                print(f"{job.command}  # {job.name}")
+            return
+        is_unchanged = ledger.is_old and not jobs and text == (results / "study.toml").read_bytes()
+        if not is_unchanged:  # an old folder is written anew only when there is something to add
+            ledger.begin(text, code)
+        failed = run(jobs, args, ledger, workspace) if jobs else {}
+
+    for job, reason in failed.items():
+        print(f"{job.name}: {reason}", file=sys.stderr)
+    if failed:
         raise Refusal(f"{len(failed)} of {len(jobs)} jobs did not finish: mend the cause, and run this command again")
-    print(f"Ran {len(jobs)} jobs. The results are in {plan.results}; experiments/report.py makes the tables.")
+    print(f"Ran {len(jobs)} jobs. The results are in {results}; experiments/report.py makes the tables.")
 
 
-def main() -> None:
-    try:
-        experiment(tyro.cli(Args, description=__doc__))
-    except (Refusal, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+def main(argv: list[str] | None = None) -> None:
+    words = sys.argv[1:] if argv is None else argv
+    stitch_eval.run_command(lambda: experiment(stitch_eval.parse_flags(Args, words, __doc__)))
 
 
 if __name__ == "__main__":
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):  # an exit stops the jobs, which then save
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
     main()

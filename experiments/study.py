@@ -1,8 +1,11 @@
 """A study's TOML file, read and checked. docs/study.md describes the keys."""
 
+import re
 import shlex
 import tomllib
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -13,6 +16,15 @@ from envs import Refusal
 HEADS = ("absolute", "relative")
 METHODS = ("naive", "relative", "svd", "ridge", "kernel", "tuned", "untrained")
 ALL = -1
+MAX_BYTES = 2**20
+
+# A study sets these itself, and labels its results by them.
+OWN_TRAIN_FLAGS = ("env_id", "visual", "task", "seed", "head", "anchors", "run_dir")
+OWN_ANCHOR_FLAGS = ("visuals", "num_anchors", "out", "add")
+OWN_STITCH_FLAGS = (
+    *("encoders", "controllers", "anchors", "methods", "baselines"),
+    *("play_visuals", "actions", "episodes", "out"),
+)
 
 
 @dataclass
@@ -25,14 +37,23 @@ class Variation:
     heads: list[str] = field(default_factory=list)  # by default the study's, and so are the seeds
     seeds: list[int] = field(default_factory=lambda: [ALL])
     play_visuals: list[str] = field(default_factory=list)  # for its end-to-end score
+    script: str = ""  # by default the suite's trainer
+    flags: str = ""
+
+    @property
+    def is_custom(self) -> bool:
+        return bool(self.script or self.flags)
 
     @property
     def game_title(self) -> str:
-        return self.env_id.partition("-")[0].removesuffix("NoFrameskip").removeprefix("ALE/")
+        if self.env_id == "CarRacing-v3":
+            return "CarRacing"
+        return self.env_id.rpartition(":")[2].removesuffix("NoFrameskip-v4")
 
     @property
     def game(self) -> str:
-        return self.game_title.lower()
+        """As it stands in the names of files."""
+        return re.sub(r"\W", "_", self.game_title.lower())
 
 
 @dataclass
@@ -53,96 +74,177 @@ class Study:
     stitch_flags: str = ""
 
 
+def options(words: Iterable[str]) -> dict[str, list[str]]:
+    """Each flag with its values, however they were spelled and ordered. A path is cut down to its name."""
+    found: dict[str, list[str]] = {}
+    name = ""
+    for word in words:
+        if word.startswith("--"):
+            flag, _, word = word.partition("=")
+            name = flag.removeprefix("--").replace("-", "_")
+            found.setdefault(name, [])
+        if word:
+            found.setdefault(name, []).append(Path(word).name)
+    return found
+
+
+@contextmanager
+def blaming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except Refusal as error:
+        raise Refusal(f"`{key}`: {error}") from None
+
+
+def typed(kind: Any, value: Any, key: str) -> Any:
+    if get_origin(kind) is list:
+        items = value if isinstance(value, list) else [value]
+        [kind] = get_args(kind)
+        if kind is Variation:
+            return [typed(kind, item, f"{key}[{index}]") for index, item in enumerate(items)]
+        return [typed(kind, item, key) for item in items]
+    if kind is Variation and isinstance(value, dict):
+        return from_table(Variation, value, f"{key}.")
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if type(value) is not kind:
+        noun = {int: "a whole number", str: "quoted text", Variation: "a table"}[kind]
+        raise Refusal(f"`{key}` has {value!r}: use {noun}")
+    return value
+
+
 def from_table(kind: Any, table: dict[str, Any], prefix: str = "") -> Any:
     """A dataclass from a TOML table whose keys and types must be its own."""
     known = {one.name: one for one in fields(kind)}
-    values = {key.replace("-", "_"): value for key, value in table.items()}
-    for key, one in known.items():
-        if key not in values and one.default is one.default_factory is MISSING:
-            raise Refusal(f"`{prefix}{key}` is missing: add it")
-    for key, value in values.items():
+    values = {}
+    for spelled, value in table.items():
+        key = spelled.lower().replace("-", "_")
         if key not in known:
-            raise Refusal(f"`{prefix}{key}` is not a key: use {', '.join(known)}")
-        is_list = get_origin(known[key].type) is list
-        wanted: Any = get_args(known[key].type)[0] if is_list else known[key].type
-        items = value if is_list and isinstance(value, list) else [value]
-        items = [int(item) if isinstance(item, float) and item.is_integer() else item for item in items]
-        if wanted is Variation and all(isinstance(item, dict) for item in items):
-            items = [from_table(Variation, item, f"{key}[{index}].") for index, item in enumerate(items)]
-        if not all(type(item) is wanted for item in items):
-            noun = {int: "whole numbers", str: "quoted text", Variation: "tables"}[wanted]
-            raise Refusal(f"`{prefix}{key}` is {value!r}: use {'a list of ' * is_list}{noun}")
-        values[key] = items if is_list else items[0]
+            raise Refusal(f"`{prefix}{spelled}` is not a key: use {', '.join(known)}")
+        values[key] = typed(known[key].type, value, prefix + key)
+    for key, one in known.items():
+        if key not in values and one.default is MISSING and one.default_factory is MISSING:
+            raise Refusal(f"`{prefix}{key}` is missing: add it")
     return kind(**values)
 
 
 def choose(key: str, values: Iterable[str], allowed: tuple[str, ...]) -> list[str]:
     chosen = list(dict.fromkeys(value.strip().lower() for value in values))
-    if unknown := [value for value in chosen if value not in allowed]:
-        raise Refusal(f"`{key}` has {unknown[0]!r}: use {', '.join(allowed)}")
+    for value in chosen:
+        if value not in allowed:
+            raise Refusal(f"`{key}` has {value!r}: use {', '.join(allowed)}")
     return chosen
 
 
 def check_name(key: str, name: str) -> None:
-    if not name.replace("_", "").replace("-", "").isalnum() or name.startswith("-"):
+    if not re.fullmatch(r"\w[\w-]*", name):
         raise Refusal(f"`{key}` is {name!r}, which names files: use letters, digits, _ and -")
 
 
-def check_variation(study: Study, index: int, one: Variation) -> None:
-    key = f"variations[{index}]"
-    check_name(f"{key}.name", one.name)
-    if one.name in [other.name for other in study.variations[:index]]:
-        raise Refusal(f"`{key}.name` repeats {one.name!r}: give each variation its own")
-    name = "env_id"
+def check_flags(key: str, flags: str, reserved: tuple[str, ...]) -> None:
     try:
-        if envs.Setup(one.env_id, "green").is_atari != (study.suite == "atari"):
-            raise Refusal(f"{one.env_id} is not in the {study.suite} suite: name a game that is")
-        name = "task"
-        envs.Setup(one.env_id, "green", one.task)
-        name = "play_visuals"
-        one.play_visuals = [envs.Setup(one.env_id, visual).visual for visual in one.play_visuals]
-        name = "visual"
-        setup = envs.Setup(one.env_id, one.visual, one.task)
-    except Refusal as error:
-        raise Refusal(f"`{key}.{name}`: {error}") from None
-    one.env_id, one.visual, one.task = setup.env_id, setup.visual, setup.task
+        names = options(shlex.split(flags))
+    except ValueError as error:
+        raise Refusal(f"`{key}`: {error}: write the flags as in a shell") from None
+    for name in names:
+        if not name:
+            raise Refusal(f"`{key}` is {flags!r}: start it with a flag, as in --name value")
+        if name in reserved:
+            raise Refusal(f"`{key}` has --{name.replace('_', '-')}, which the study sets itself: use its keys")
+
+
+def spelled_visual(setup: envs.Setup, visual: str, to_run: bool) -> str:
+    """A picture keeps the path that was typed, and need be there only for running."""
+    try:
+        setup = setup.under(visual)
+    except Refusal:
+        if to_run:
+            raise
+        return visual
+    return visual if Path(setup.look).is_absolute() else setup.visual
+
+
+def check_environment(suite: str, key: str, one: Variation, to_run: bool) -> None:
+    with blaming(f"{key}.env_id"):
+        if ":" in one.env_id or envs.Setup.from_preset(one.env_id).suite.name != suite:
+            raise Refusal(f"{one.env_id} is not in the {suite} suite: name a game that is")
+    with blaming(f"{key}.task"):
+        setup = envs.Setup.from_preset(one.env_id).under(task=one.task)
+    one.env_id, one.task = setup.env_id, setup.task
+    with blaming(f"{key}.visual"):
+        one.visual = spelled_visual(setup, one.visual, to_run)
+    with blaming(f"{key}.play_visuals"):
+        one.play_visuals = list(dict.fromkeys(spelled_visual(setup, visual, to_run) for visual in one.play_visuals))
+
+
+def check_variation(study: Study, index: int, to_run: bool) -> None:
+    key, one = f"variations[{index}]", study.variations[index]
+    earlier = study.variations[:index]
+    check_name(f"{key}.name", one.name)
+    if one.name.lower() in [other.name.lower() for other in earlier]:
+        raise Refusal(f"`{key}.name` repeats {one.name!r}: give each variation its own")
+    if study.suite != "gym":  # whose names only the environment's own code knows
+        check_environment(study.suite, key, one, to_run)
+    elif one.env_id == Variation.env_id:
+        raise Refusal(f"`{key}.env_id` is missing: name a Gymnasium environment other than CarRacing-v3")
+    check_flags(f"{key}.flags", one.flags, OWN_TRAIN_FLAGS)
     one.roles = choose(f"{key}.roles", one.roles, ("encoder", "controller"))
     one.heads = choose(f"{key}.heads", one.heads, HEADS) or study.heads
     one.seeds = study.seeds if one.seeds == [ALL] else list(dict.fromkeys(one.seeds))
     if set(one.seeds) - set(study.seeds):
         raise Refusal(f"`{key}.seeds` must be among the study's `seeds`: add them there")
-    is_first = one.game not in [other.game for other in study.variations[:index]]
+    is_first = one.game not in [other.game for other in earlier]
     if is_first and (one.task != "standard" or not one.seeds):
         raise Refusal(f"`{key}` drives its game's anchors, so it needs the standard task and a seed: put another first")
 
 
-def check(study: Study) -> None:
+def check(study: Study, to_run: bool) -> None:
     check_name("name", study.name)
-    [study.suite] = choose("suite", [study.suite], ("carracing", "atari"))
+    [study.suite] = choose("suite", [study.suite], ("carracing", "atari", "gym"))
     [study.preset] = choose("preset", [study.preset], ("fast", "paper"))
-    study.heads, study.methods = choose("heads", study.heads, HEADS), choose("methods", study.methods, METHODS)
+    study.heads = choose("heads", study.heads, HEADS)
+    study.methods = choose("methods", study.methods, (*METHODS, "default"))
     study.actions = choose("actions", study.actions, ("greedy", "sampled"))
     study.seeds = list(dict.fromkeys(study.seeds))
     for key in ("variations", "heads", "seeds", "actions"):
         if not 0 < len(getattr(study, key)) <= 100:  # a training seed is 100 x replicate + the variation's index
             raise Refusal(f"`{key}` has {len(getattr(study, key))} entries: use 1 to 100")
-    for key, number, low in (("seeds", min(study.seeds), 0), ("episodes", study.episodes, 1),
-                             ("num_anchors", study.num_anchors, 2), ("own_anchors", study.own_anchors, 0)):  # fmt: skip
-        if number < low:
-            raise Refusal(f"`{key}` has {number}: use {low} or more")
-    for key in ("train_flags", "anchor_flags", "stitch_flags"):
-        try:
-            shlex.split(getattr(study, key))
-        except ValueError as error:
-            raise Refusal(f"`{key}`: {error}: write the flags as in a shell") from None
-    for index, variation in enumerate(study.variations):
-        check_variation(study, index, variation)
+    if min(study.seeds) < 0:
+        raise Refusal(f"`seeds` has {min(study.seeds)}: use 0 or more")
+    for key, lowest in {"episodes": 1, "num_anchors": 2, "own_anchors": 0}.items():
+        if getattr(study, key) < lowest:
+            raise Refusal(f"`{key}` has {getattr(study, key)}: use {lowest} or more")
+    check_flags("train_flags", study.train_flags, OWN_TRAIN_FLAGS)
+    check_flags("anchor_flags", study.anchor_flags, OWN_ANCHOR_FLAGS)
+    check_flags("stitch_flags", study.stitch_flags, OWN_STITCH_FLAGS)
+    for index in range(len(study.variations)):
+        check_variation(study, index, to_run)
+    visuals = {visual for one in study.variations for visual in (one.visual, *one.play_visuals)}
+    for name, count in Counter(Path(visual).name for visual in visuals).items():
+        if count > 1:
+            raise Refusal(f"two visuals are called {name}, and a study knows them by name: rename one")
 
 
-def read_study(path: Path) -> Study:
+def find_scripts(study: Study, folder: Path) -> None:
+    for index, one in enumerate(study.variations):
+        if not one.script:
+            continue
+        script = Path(one.script).expanduser()
+        found = [path for path in (folder / script, script) if path.is_file()]
+        if not found:
+            raise Refusal(f"`variations[{index}].script`: there is no {script} beside the study or here: mend the path")
+        one.script = str(found[0])
+
+
+def read_study(path: Path, to_run: bool = True) -> Study:
+    """A study that is only to be reported needs none of its scripts and pictures."""
+    if not path.is_file() or path.stat().st_size > MAX_BYTES:
+        raise Refusal(f"{path} is not a file of under 1 MiB: name a study, such as experiments/studies/tiny.toml")
     try:
         study = from_table(Study, {"name": path.stem} | tomllib.loads(path.read_text(encoding="utf-8-sig")))
-        check(study)
+        check(study, to_run)
+        if to_run:
+            find_scripts(study, path.parent)
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise Refusal(f"{path} is not TOML in UTF-8 ({error}): mend it") from None
     except Refusal as error:

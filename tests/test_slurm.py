@@ -1,6 +1,7 @@
-"""The study under a real Slurm. Opt in with TEST_SLURM=1, as root, with Debian's slurm-wlm and munge installed.
+"""The study under Slurm: with stand-ins for its commands, and with a real one.
 
-The cluster is one node on loopback, and lives in the test's own folder.
+For that, opt in with TEST_SLURM=1, as root, with Debian's slurm-wlm and munge installed. The cluster is one node on
+loopback, and lives in the test's own folder.
 """
 
 import os
@@ -12,7 +13,9 @@ from pathlib import Path
 import pytest
 from conftest import ROOT, finish, rows, start
 
-pytestmark = pytest.mark.skipif(not os.environ.get("TEST_SLURM"), reason="set TEST_SLURM=1")
+from experiments import launchers, run_study
+from experiments.jobs import Plan
+from experiments.study import read_study
 
 CONFIGURATION = """
 ClusterName=test
@@ -87,6 +90,41 @@ def cluster(tmp_path, monkeypatch):
             daemon.wait()
 
 
+@pytest.fixture
+def submitted(tmp_path, monkeypatch):
+    """A job that a stand-in for sbatch took. The stand-in for sacct reports whatever is in `state`."""
+    commands = {
+        "sbatch": 'cp "$1" script; echo "$PYTHONPATH" > python_path; echo Submitted batch job 7',
+        "sacct": 'echo "JobID|State|NodeList"; echo "7|$(cat state)|node"',
+        "srun": "exit 1",
+    }
+    for name, body in commands.items():
+        Path(name).write_text(f"#!/bin/sh\n{body}\n")
+        Path(name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("PYTHONPATH", "mine")
+    launchers.watcher.cache_clear()
+    job = Plan(read_study(ROOT / "experiments/studies/tiny.toml"), Path("runs")).jobs()[0]
+    args = run_study.Args(Path(), slurm=True, slurm_memory="8G", slurm_account="lab", slurm_qos="long")
+    return run_study.start(job, args, tmp_path, 1, [])
+
+
+def test_a_job_asks_for_its_resources_and_keeps_the_users_path(submitted):
+    lines = Path("script").read_text().splitlines()
+    assert {"#SBATCH --mem=8G", "#SBATCH --account=lab", "#SBATCH --qos=long"} <= set(lines)
+    assert Path("python_path").read_text() == f"{launchers.ROOT}:mine\n"
+
+
+def test_a_job_is_waited_for_until_it_has_ended(submitted):
+    for state in ("PENDING", "CONFIGURING", "SUSPENDED", "RUNNING", "REQUEUE_HOLD", "CANCELLED by 0"):
+        Path("state").write_text(state)
+        submitted.job.get_info(mode="force")
+        time.sleep(0.002)  # submitit asks no more often
+        assert submitted.job.state == state
+        assert submitted.done() == state.startswith("CANCELLED")
+
+
+@pytest.mark.skipif(not os.environ.get("TEST_SLURM"), reason="set TEST_SLURM=1")
 def test_a_pre_empted_job_is_requeued_and_resumes(cluster):
     Path("study.toml").write_text(STUDY)
     process = start(ROOT / "experiments/run_study.py", "study.toml", "--slurm")

@@ -1,55 +1,128 @@
-"""experiments/: planning a study, running it, and its report."""
+"""experiments/: planning a study, running it, and changing it."""
 
+import os
 import shlex
 import shutil
 import signal
+import subprocess
 import time
 from pathlib import Path
+from statistics import mean
 
-import numpy as np
-import pandas as pd
 import pytest
-from conftest import ROOT, finish, rows, start
+from conftest import PRETRAINED, ROOT, call, refusal, rows, start
 
-import collect_anchors
-import ppo_atari
 import ppo_carracing
-import stitch_eval
 from envs import Refusal
-from experiments import report, run_study
-from experiments.jobs import Plan
-from experiments.results import interquartile_mean, read_scores
+from experiments import checks, launchers, run_study
+from experiments.jobs import Plan, Scoring
+from experiments.ledger import Ledger
+from experiments.results import read_games
 from experiments.study import read_study
+from tools.compare import INCIDENTAL
 
 STUDIES = ROOT / "experiments/studies"
 TINY = (STUDIES / "tiny.toml").read_text()
-PARSERS = {
-    "ppo_carracing.py": ppo_carracing.parse_args,
-    "ppo_atari.py": ppo_atari.parse_args,
-    "collect_anchors.py": lambda flags: collect_anchors.parse_flags(flags, {}),
-    "stitch_eval.py": stitch_eval.parse_args,
-}
+SMALL = """
+suite = "carracing"
+heads = ["absolute"]
+methods = ["ridge"]
+episodes = 2
+num_anchors = 30
+own_anchors = 0
+train_flags = "--num-envs 2 --num-steps 8 --total-timesteps 16 --eval-episodes 1 --frame-skip 8 --num-workers 1"
+anchor_flags = "--steps 50"
+stitch_flags = "--max-steps 5"
+variations = [
+    { name = "green", visual = "green", roles = ["controller"] },
+    { name = "red", visual = "red", roles = ["encoder"] },
+]
+"""
+SCORING = ["score_green_absolute_1_greedy", "stitch_green_absolute_1_greedy", "score_red_absolute_1_greedy"]
+
+
+class InThisProcess:
+    """In place of a job's own process, which takes seconds to import torch."""
+
+    def __init__(self, job, *_):
+        self.job = job
+
+    def done(self):
+        return True
+
+    def result(self):
+        try:
+            checks.script_of(self.job).main(self.job.flags)
+        except SystemExit as stop:
+            raise subprocess.SubprocessError(stop.code) from None
+        return 1.0
+
+
+@pytest.fixture
+def run(monkeypatch):
+    """Run a study's text, and give the names of the jobs that were started."""
+
+    def run(text, *flags):
+        started = []
+        monkeypatch.setattr(run_study, "start", lambda job, *_: started.append(job.name) or InThisProcess(job))
+        Path("study.toml").write_text(text)
+        call(run_study, "study.toml", "--jobs", 1, *flags)
+        return started
+
+    return run
+
+
+@pytest.fixture
+def left(capsys):
+    def left(text, *flags):
+        Path("study.toml").write_text(text)
+        capsys.readouterr()
+        call(run_study, "study.toml", "--dry-run", *flags)
+        return [shlex.split(line)[-1] for line in capsys.readouterr().out.splitlines()]
+
+    return left
+
+
+@pytest.fixture(scope="module")
+def small_study(tmp_path_factory):
+    return tmp_path_factory.mktemp("small")
+
+
+@pytest.fixture
+def finished(small_study, run):
+    """SMALL's runs and results, moved here from wherever they were made."""
+    if not (small_study / "results").exists():
+        run(SMALL, "--runs-dir", small_study / "runs", "--results-dir", small_study / "results")
+    shutil.copytree(small_study, ".", dirs_exist_ok=True)
+
+
+def reported(title="ridge", key=("red", "green")):
+    [game] = read_games(Path("results/study"))
+    return next(grid for grid in game.grids("greedy") if grid.title == title).cell(key).mean
 
 
 def flag(job, name):
     return job.flags[job.flags.index(name) + 1]
 
 
+# ---- Planning ----
+
+
 @pytest.mark.parametrize("path", sorted(STUDIES.glob("*.toml")), ids=lambda path: path.stem)
 def test_a_shipped_study_is_in_order_and_never_joins_equal_seeds(path):
-    jobs = Plan(read_study(path), Path("runs"), Path("results")).jobs()
-    assert len({job.name for job in jobs}) == len(jobs)
+    study = read_study(path)
+    jobs = Plan(study, Path("runs")).jobs()
+    assert len({job.name for job in jobs}) == len({job.fingerprint for job in jobs}) == len(jobs)
     for index, job in enumerate(jobs):
         assert set(job.needs) <= set(jobs[:index])
-        if job.script == "stitch_eval.py" and job.kind != "score":
+        if isinstance(job, Scoring) and job.kind != "score":
             *encoders, controller = [flag(need, "--seed") for need in job.needs if need.kind == "train"]
             assert controller not in encoders
-    for job in {job.kind: job for job in jobs}.values():
-        PARSERS[job.script](list(job.flags))
+    checks.check_jobs(list({job.kind: job for job in jobs}.values()), study)
 
 
 def test_the_carracing_study_covers_the_papers_table_2():
-    jobs = Plan(read_study(STUDIES / "carracing.toml"), Path("runs"), Path("results")).jobs()
+    jobs = Plan(read_study(STUDIES / "carracing.toml"), Path("runs")).jobs()
     assert sum(job.kind == "train" for job in jobs) == 4 * (7 * 2 + 1)
     stitches = [job for job in jobs if job.kind.startswith("stitch")]
     assert sum(len(job.needs) - 2 for job in stitches) == 4 * 2 * 24
@@ -57,7 +130,7 @@ def test_the_carracing_study_covers_the_papers_table_2():
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "key"),
+    ("old", "new", "message"),
     [
         ('suite = "carracing"', "", "`suite` is missing"),
         ("episodes", "episods", "`episods` is not a key"),
@@ -65,86 +138,230 @@ def test_the_carracing_study_covers_the_papers_table_2():
         ('"ridge"', '"magic"', "`methods` has 'magic'"),
         ('visual = "red"', 'visual = "purple"', "`variations[1].visual`"),
         ('name = "red"', 'name = "../red"', "`variations[1].name`"),
+        ('name = "red"', 'name = "red", script = "absent.py"', "`variations[1].script`"),
+        ('name = "red"', 'name = "red", flags = "--seed=4"', "--seed, which the study sets"),
         ('visual = "green"', 'visual = "green", task = "slow"', "`variations[0]`"),
         ("episodes = 2", "episodes = ", "line 6"),
     ],
 )
-def test_a_mistake_is_reported_with_its_key(old, new, key):
+def test_a_mistake_is_reported_with_its_key(old, new, message):
     Path("study.toml").write_text(TINY.replace(old, new, 1))
     with pytest.raises(Refusal) as refused:
         read_study(Path("study.toml"))
-    assert key in str(refused.value)
+    assert message in str(refused.value)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "job"),
+    [
+        ("own_anchors = 80", "own_anchors = 1", "anchors_own_green_1"),
+        ("episodes = 2", "episodes = 200000", "score_green_absolute_1_greedy"),
+        ("--max-steps", "--max-stepz", "score_green_absolute_1_greedy"),
+        ("--num-anchors 16", "--num-anchors 61", "train_green_relative_1"),
+        ('name = "red"', 'name = "red", flags = "--gamma 2"', "train_red_absolute_1"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused_before_any_training(old, new, job):
+    Path("study.toml").write_text(TINY.replace(old, new, 1))
+    assert job in refusal(run_study, "study.toml", "--dry-run")
+    assert os.listdir() == ["study.toml"]
 
 
 def test_a_study_as_people_save_it():
-    typed = TINY.replace('"carracing"', '"CarRacing"').replace("seeds = [1]", "seeds = 1").replace("= 60", "= 6e1")
+    typed = TINY.replace('"carracing"', '"CarRacing"').replace("seeds = [1]", "Seeds = 1").replace("= 60", "= 6e1")
     Path("tiny.toml").write_text(typed.replace('visual = "red"', 'visual = "Red"'), "utf-8-sig", newline="\r\n")
     assert read_study(Path("tiny.toml")) == read_study(STUDIES / "tiny.toml")
 
 
-def left_to_run(capsys, study):
-    capsys.readouterr()
-    run_study.experiment(run_study.Args(study, dry_run=True))
-    return [shlex.split(line)[-1] for line in capsys.readouterr().out.splitlines() if line]
-
-
-def test_the_tiny_study_survives_a_stop_and_a_failed_job_and_is_reported(capsys, monkeypatch):
-    study = STUDIES / "tiny.toml"
-    everything = left_to_run(capsys, study)
-    process = start("experiments/run_study.py", study)
-    while not Path("results/tiny/times.csv").exists():
-        assert process.poll() is None, process.communicate()
-        time.sleep(0.1)
-    process.send_signal(signal.SIGTERM)
-    process.communicate()
-    assert process.returncode == 143
-    assert 0 < len(left_to_run(capsys, study)) < len(everything)
-
-    (in_the_way := Path("runs/tiny/red_relative_1")).touch()
-    process = start("experiments/run_study.py", study)
-    _, err = process.communicate()
-    assert process.returncode == 1
-    assert "train_red_relative_1: exit status 1" in err
-    assert left_to_run(capsys, study) == [
-        "train_red_relative_1",
-        "stitch_green_relative_1_greedy",
-        "score_red_relative_1_greedy",
-    ]
-    in_the_way.unlink()
-    finish(start("experiments/run_study.py", study))
-    shutil.rmtree("runs")
-    assert not left_to_run(capsys, study), "lost weights are not trained again for scores that are already kept"
-
-    monkeypatch.setattr("sys.argv", ["report.py"])
-    report.main()
-    page, scores = Path("docs/results.md").read_text(), rows("results/tiny/scores.csv")
-    ridge = np.mean(
-        [float(row["score"]) for row in scores if row["method"] == "ridge" and "untr" not in row["encoder"]]
-    )
-    assert f"**ridge**.\n\n| encoder / controller | green |\n| --- | --- |\n| red | {ridge:.0f} |" in page
-    assert "(810 ± 52)" in page, "the paper's relative score from red to green"
-    assert len(list(Path("docs/img").glob("*.png"))) == 2
+def test_a_study_takes_the_same_flags_to_be_incidental_as_a_trainer():
+    assert set(ppo_carracing.FREE_FLAGS) == INCIDENTAL
 
 
 def test_the_time_left_comes_from_the_most_alike_jobs():
     Path("times.csv").write_text("job,seconds,fingerprint\ntrain_pong_absolute_1,600,a\ntrain_boxing_absolute_1,3000,b")
-    ledger = run_study.Ledger(Path("times.csv"))
-    boxing, breakout, anchors = (
-        run_study.Job(name, "", (), Path()) for name in ("train_boxing_relative_1", "train_breakout_1", "anchors_pong")
+    ledger = Ledger(Path(), Path())
+    jobs = ["train_boxing_relative_1", "train_breakout_1", "anchors_pong"]
+    assert ledger.time_left(jobs[:1], width=2) == "about 50:00 left"
+    assert ledger.time_left(jobs, width=2) == "about 40:15 left"  # (3000 + 1800 + 30) / 2
+
+
+# ---- Running ----
+
+
+def test_the_tiny_study_survives_a_stop_and_a_failed_job(run, left, capsys):
+    everything = left(TINY)
+    process = start("experiments/run_study.py", "study.toml", "--jobs", 1)
+    while not Path("results/study/times.csv").exists():
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.1)
+    assert "another process" in refusal(run_study, "study.toml")
+    process.send_signal(signal.SIGTERM)
+    process.communicate()
+    assert process.returncode == 143
+    assert 0 < len(left(TINY)) < len(everything)
+
+    in_the_way = Path("runs/study/red_relative_1")
+    in_the_way.touch()
+    with pytest.raises(SystemExit, match="3 of"):
+        run(TINY)
+    assert "since it needs train_red_relative_1" in capsys.readouterr().err
+    in_the_way.unlink()
+    assert run(TINY) == ["train_red_relative_1", "stitch_green_relative_1_greedy", "score_red_relative_1_greedy"]
+    shutil.rmtree("runs")
+    assert not left(TINY), "lost weights are not trained again for scores that are already kept"
+    titles = [grid.title for grid in read_games(Path("results/study"))[0].grids("greedy")]
+    assert titles[2:] == ["naive", "relative", "ridge", "untrained encoder, default map", "own anchors, default map"]
+
+
+def test_where_a_study_is_stored_and_how_it_is_run_change_nothing(finished, left):
+    assert not left(SMALL, "--runs-dir", "elsewhere", "--results-dir", Path("results").resolve())
+    assert not left(SMALL.replace("--num-envs 2 --num-steps 8", "--num_steps=8 --num-envs 2 --device cpu --track"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "trained", "scored"),
+    [
+        ("episodes = 2", 'episodes = 2\npreset = "paper"', 2, 3),
+        ("--total-timesteps 16", "--total-timesteps 32", 2, 3),
+        ('name = "red"', 'name = "red", flags = "--gamma 0.9"', 1, 2),
+        ("num_anchors = 30", "num_anchors = 40", 0, 1),
+        ("--steps 50", "--steps 60", 0, 1),
+        ("episodes = 2", "episodes = 3", 0, 3),
+        ("episodes = 2", "episodes = 1", 0, 0),
+    ],
+)
+def test_a_change_runs_again_just_what_it_touches(finished, left, old, new, trained, scored):
+    names = left(SMALL.replace(old, new))
+    assert sum(name.startswith("train") for name in names) == trained
+    assert sum(name in SCORING for name in names) == scored
+
+
+def test_the_report_follows_a_change_and_its_undoing(finished, run):
+    short = [float(row["score"]) for row in rows("results/study/scores.csv") if row["method"] == "ridge"]
+    assert run(SMALL.replace("--max-steps 5", "--max-steps 40")) == SCORING
+    longer = [float(row["score"]) for row in rows("results/study/scores.csv") if row["method"] == "ridge"][2:]
+    assert reported() == mean(longer) != mean(short)
+    assert not run(SMALL)
+    assert reported() == mean(short)
+    assert not run(SMALL.replace("episodes = 2", "episodes = 1"))
+    first = next(
+        row for row in rows("results/study/scores.csv") if (row["method"], row["episode_seed"]) == ("ridge", "1")
     )
-    assert ledger.time_left([boxing], width=2) == "about 50:00 left"
-    assert ledger.time_left([boxing, breakout, anchors], width=2) == "about 40:15 left"  # (3000 + 1800 + 30) / 2
+    assert reported() == float(first["score"]) != mean(short)
 
 
-def test_a_half_played_pair_is_left_out():
-    header = "encoder,controller,play_visual,head,method,actions,default,num_anchors,episode_seed,score"
-    played = [("svd", 1, 10), ("svd", 2, 30), ("ridge", 1, 99)]
-    lines = [f"a_absolute_1,b_absolute_1,red,absolute,{name},greedy,0,8,{seed},{score}" for name, seed, score in played]
-    Path("scores.csv").write_text("\n".join([header, *lines]))
-    assert read_scores(Path("scores.csv"), episodes=2)[["method", "score"]].values.tolist() == [["svd", 20]]
+def test_other_anchors_are_collected_and_used(finished, run):
+    assert run(SMALL.replace("num_anchors = 30", "num_anchors = 40")) == ["anchors_carracing", SCORING[1]]
+    assert {pair.num_anchors for pair in read_games(Path("results/study"))[0].of_kind("stitch", "greedy")} == {40}
 
 
-def test_the_interquartile_mean_by_hand():
-    pairs = pd.DataFrame({"replicate": [1] * 4 + [2] * 4, "score": [0, 2, 4, 100, 1, 5, 7, 9]})
-    assert interquartile_mean(pairs) == (4.5, (3, 6))  # the ends are each replicate drawn twice
-    assert interquartile_mean(pairs[:4]) == (3, None)
+def test_a_new_variation_extends_the_anchors_and_trains_only_itself(finished, run):
+    started = run(SMALL.removesuffix("]\n") + '{ name = "b", visual = "008000", roles = ["encoder"] }]')
+    assert started == ["train_b_absolute_1", "anchors_carracing", SCORING[1], "score_b_absolute_1_greedy"]
+    assert not Path("runs/study/replaced").exists()
+
+
+def test_an_edited_script_trains_again_and_loses_no_agent(finished, run, left):
+    source = (ROOT / "ppo_carracing.py").read_text()
+    Path("idea.py").write_text(source)
+    study = SMALL.replace('name = "red"', 'name = "red", script = "idea.py", flags = "--size 40"')
+    assert run(study) == ["train_red_absolute_1", "anchors_carracing", *SCORING[1:]]
+    first = Path("runs/study/red_absolute_1/agent.pt").read_bytes()
+
+    Path("idea.py").write_text(f"# A comment.\n{source}")
+    assert not left(study)
+    Path("idea.py").write_text(source.replace("nn.ReLU()", "nn.Tanh()"))
+    assert run(study)[0] == "train_red_absolute_1"
+    assert Path("runs/study/red_absolute_1/agent.pt").read_bytes() != first
+    Path("idea.py").write_text(source)
+    assert not run(study)
+    run(study.replace("episodes = 2", "episodes = 3"))
+    assert Path("runs/study/red_absolute_1/agent.pt").read_bytes() == first
+
+    Path("idea.py").unlink()
+    assert not read_games(Path("results/study"))[0].unfinished, "a report needs none of the study's code"
+
+
+def test_an_edit_during_a_study_is_not_stored_as_the_earlier_code(finished, left, monkeypatch, capsys):
+    source = (ROOT / "ppo_carracing.py").read_text()
+    Path("idea.py").write_text(source)
+    study = SMALL.replace('name = "red"', 'name = "red", script = "idea.py"')
+    before = left(study)
+
+    def edit_then_start(job, *_):
+        Path("idea.py").write_text(source.replace("nn.ReLU()", "nn.Tanh()"))
+        return InThisProcess(job)
+
+    monkeypatch.setattr(run_study, "start", edit_then_start)
+    refusal(run_study, "study.toml")
+    assert "idea.py has been edited" in capsys.readouterr().err
+    Path("idea.py").write_text(source)
+    assert left(study) == before
+
+
+def test_lost_scores_are_found_again(finished, run, left):
+    path, before = Path("results/study/scores.csv"), reported()
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:4]))  # ends halfway through the second job
+    assert left(SMALL) == SCORING[1:]
+    path.unlink()
+    assert run(SMALL, "--only", SCORING[0]) == SCORING[:1]
+    assert run(SMALL) == SCORING[1:]
+    assert reported() == before
+
+
+def test_a_pretrained_agent_stands_in_for_its_training(run):
+    shutil.copytree(PRETRAINED / "boxing_plain", "runs/study/boxing_plain_absolute_1")
+    run((STUDIES / "atari.toml").read_text(), "--only", "train_boxing_plain_absolute_1")
+    assert not run((STUDIES / "atari.toml").read_text(), "--only", "train_boxing_plain_absolute_1")
+    assert not Path("runs/study/boxing_plain_absolute_1/metrics.csv").exists(), "nothing was trained"
+
+
+def test_local_jobs_share_out_the_gpus(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    monkeypatch.setenv("PYTHONPATH", "mine")
+    Path("show.py").write_text("import os; print(os.environ['CUDA_VISIBLE_DEVICES'], os.environ['PYTHONPATH'])")
+    monkeypatch.setattr(run_study, "script_path", lambda job: "show.py")
+    jobs = Plan(read_study(STUDIES / "tiny.toml"), Path("runs")).jobs()[:4]
+    jobs[-1].flags += ["--device", "cuda:1"]
+    running = []
+    for job in jobs:
+        running.append(run_study.start(job, run_study.Args(Path()), Path(), 4, running))
+    for process in running:
+        process.result()
+    gpus, paths = zip(*(process.log.read_text().split() for process in running), strict=True)
+    assert gpus == ("3", "5", "3", "3,5")
+    assert set(paths) == {f"{launchers.ROOT}:mine"}
+
+
+# ---- Results from release 0.1 ----
+
+
+@pytest.mark.parametrize("name", ["carracing", "atari"])
+def test_the_committed_results_count_as_finished(name, capsys):
+    call(run_study, STUDIES / f"{name}.toml", "--dry-run", "--results-dir", ROOT / "results")
+    assert capsys.readouterr().out == ""
+
+
+def test_an_old_folder_opens_whole_wherever_it_is(run, left):
+    shutil.copytree(ROOT / "tests/old_study", "results/study")
+    old = rows("results/study/scores.csv")
+    ridge = mean(float(row["score"]) for row in old if row["method"] == "ridge")
+    assert not left(TINY, "--runs-dir", "elsewhere")
+    assert reported() == ridge
+    assert len(left(TINY.replace("num_anchors = 60", "num_anchors = 70"))) > 4
+
+    assert not run(f"{TINY}# An edit, so that the upgrade is saved.")
+    new = rows("results/study/scores.csv")
+    assert all(row["fingerprint"] for row in new)
+    assert [(row["key"], row["score"]) for row in new] == [(row["key"], row["score"]) for row in old]
+    assert not left(TINY)
+    [game] = read_games(Path("results/study"))
+    assert reported() == ridge and not game.unfinished
+    assert all(game.ledger.curves(job)["eval/score"] for job in game.trainings)
+
+
+def test_old_scores_never_take_a_label_that_they_did_not_run_under():
+    shutil.copytree(ROOT / "tests/old_study", "results/study")
+    Path("results/study/study.toml").write_text(TINY.replace("episodes = 2", 'episodes = 2\npreset = "paper"'))
+    assert not read_games(Path("results/study"))[0].pairs

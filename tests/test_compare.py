@@ -1,0 +1,174 @@
+"""tools/compare.py, on runs and scores whose right answers are known by hand."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+from conftest import PRETRAINED, ROOT, call, refusal, rows
+
+from tools import compare
+
+HEADER = (ROOT / "results/carracing/scores.csv").read_text().partition("\n")[0].split(",")
+
+
+def make_run(name, seed, scores, finished=True, **settings):
+    """A run with an evaluation every 100 steps."""
+    folder = Path("runs", name)
+    folder.mkdir(parents=True)
+    config = {"script": "base", "code": "h1", "total_timesteps": 300, "learning_rate": 0.001, "head": "absolute"}
+    (folder / "config.json").write_text(json.dumps(config | {"seed": seed, "run_dir": name} | settings))
+    lines = [f"{100 * step},{score / 2},{score}" for step, score in enumerate(scores, 1)]
+    (folder / "metrics.csv").write_text("\n".join(["global_step,charts/episodic_return,eval/score", *lines, ""]))
+    (folder / ("agent.pt" if finished else "checkpoint.pt")).touch()
+
+
+def episodes(seed, scores, **columns):
+    pair = {"encoder": f"runs/red_{seed}", "controller": f"runs/green_{seed}", "env_id": "CarRacing-v3"}
+    pair |= {"encoder_seed": seed, "controller_seed": 10 + seed, "method": "svd", "default": 0, "num_anchors": 50}
+    pair |= {"encoder_visual": "red", "play_visual": "red", "controller_visual": "green", "length": 9, "capped": 0}
+    return [pair | {"episode_seed": index, "score": score} | columns for index, score in enumerate(scores, 1)]
+
+
+def write_scores(*groups):
+    played = [row for group in groups for row in group]
+    with open("scores.csv", "w", newline="") as file:
+        writer = csv.DictWriter(file, dict.fromkeys([*HEADER, *(name for row in played for name in row)]))
+        writer.writeheader()
+        writer.writerows(row | {"key": f"h{index}"} for index, row in enumerate(played))
+
+
+@pytest.fixture
+def arms(monkeypatch):
+    """The table for some paths, without the second that drawing takes."""
+
+    def table(*paths):
+        monkeypatch.setattr(compare, "picture", lambda *_: compare.MARK.encode())
+        call(compare, *paths, "--out", "out")
+        return {row["arm"]: row for row in rows("out/table.csv")}
+
+    return table
+
+
+def figures(row):
+    return int(row["seeds"]), float(row["mean"]), float(row["low"]), float(row["high"]), row["spread"]
+
+
+def test_four_seeds_give_an_interval_and_fewer_their_range():
+    # The deviation is 2.582, and Student's t for three degrees of freedom is 3.182.
+    assert compare.summarise([2, 4, 6, 8]) == pytest.approx((5, 5 - 4.108, 5 + 4.108, 4), abs=1e-3)
+    assert compare.summarise([2, 4, 9]) == (5, 2, 9, 3)
+    assert [compare.summarise([1] * count).spread for count in (1, 3, 4)] == ["one seed", "range", "95% interval"]
+
+
+def test_an_idea_and_its_baseline_give_every_file(capsys):
+    for seed in (1, 2):
+        make_run(f"base_{seed}", seed, [0, 5, 10 * seed], device=f"cuda:{seed}")
+        make_run(f"idea_{seed}", seed, [0, 9, 30 * seed], script="idea", code="h2", its_own_flag=3)
+    call(compare, "runs/", "runs/base_1/agent.pt", "--out", "out")
+    table = {row["arm"]: figures(row) for row in rows("out/table.csv")}
+    assert table == {"script=base": (2, 15, 10, 20, "range"), "script=idea": (2, 45, 30, 60, "range")}
+    for text in (capsys.readouterr().out, Path("out/table.md").read_text(), Path("out/table.tex").read_text()):
+        assert "range 30.0 to 60.0" in text and "interval" not in text
+    for name in ("curves", "bars"):
+        assert Path(f"out/{name}.png").read_bytes().startswith(b"\x89PNG")
+        assert Path(f"out/{name}.pdf").read_bytes().startswith(b"%PDF")
+
+    write_scores(episodes(1, [1]))
+    call(compare, "scores.csv", "--out", "out")
+    assert not list(Path("out").glob("curves.*")), "those were the earlier comparison's"
+
+
+def test_arms_are_named_by_what_differs(arms):
+    make_run("a", 1, [1])
+    make_run("b", 1, [2], learning_rate=0.01)
+    make_run("c", 1, [3], code="h2")
+    assert list(arms("runs/a", "runs/b")) == ["learning_rate=0.001", "learning_rate=0.01"]
+    assert list(arms("runs/a", "runs/c")) == ["code=h1", "code=h2"]
+    make_run("d", 2, [5], learning_rate=0.01)
+    assert figures(arms("runs/a", "runs/d", "--ignore", "learning-rate")["base"])[:2] == (2, 3)
+
+
+def test_unfinished_runs_are_never_averaged_with_finished_ones(arms):
+    make_run("a", 1, [10, 20, 30])
+    make_run("b", 2, [1], finished=False)
+    make_run("c", 1, [10, 20], finished=False, script="idea")
+    make_run("d", 2, [14], finished=False, script="idea")
+    make_run("e", 1, [], finished=False, script="new")
+    with open("runs/d/metrics.csv", "a") as file:
+        file.write("200,7")  # a line that is being written
+    table = arms("runs")
+    assert (table["script=base"]["mean"], table["script=idea"]["mean"], table["script=new"]["mean"]) == ("30", "12", "")
+    assert table["script=base"]["measured_on"] == "validation at step 300, without 1 unfinished"
+    assert table["script=idea"]["measured_on"] == "validation at step 100, unfinished"
+
+
+def test_a_band_ends_with_the_shortest_run():
+    ax = compare.new_figure(1, 1).subplots()
+    solid = compare.draw_curve(ax, [{0: 0, 10: 10, 20: 40}, {0: 2, 5: 3, 10: 20}], color="C0")
+    assert solid.get_xydata().tolist() == [[0, 1], [5, 4], [10, 15]]
+    assert ax.lines[0].get_xydata().tolist()[-1] == [20, 40]
+    assert ax.collections[0].get_paths()[0].get_extents().extents.tolist() == [0, 0, 10, 20]
+
+
+def test_runs_whose_config_names_no_script_and_that_have_no_curve(arms):
+    table = arms(PRETRAINED / "boxing_plain", PRETRAINED / "carracing_green")
+    assert [name.partition(",")[0] for name in table] == ["script=ppo_atari", "script=ppo_carracing"]
+    last = rows(PRETRAINED / "carracing_green/metrics.csv")[-1]
+    assert [float(row["mean"]) for row in table.values()] == pytest.approx([87.75, float(last["eval/score"])])
+
+
+def test_a_seed_is_an_agent_and_an_episode_counts_once(arms):
+    crossed = [episodes(seed, [100], encoder_seed=other, method="ridge") for seed in (1, 2) for other in (1, 2)]
+    write_scores(episodes(1, [10, 20]), episodes(1, [10], default=1), episodes(2, [30, 40]), *crossed)
+    table = arms("scores.csv", "scores.csv")
+    assert figures(table["method=svd"]) == (2, 25, 15, 35, "range")
+    assert table["method=ridge"]["spread"] == "range", "four pairs of two agents each are not four seeds"
+
+
+def test_scores_from_before_and_after_an_edit_stay_apart(arms):
+    write_scores(episodes(1, [10, 20], agent_hash="ha"), episodes(1, [50, 60], agent_hash="hb"))
+    assert {name: row["mean"] for name, row in arms("scores.csv").items()} == {"version=1": "15", "version=2": "55"}
+
+
+def test_scores_take_their_training_flags_from_the_run_folders(arms):
+    for seed, rate in ((1, 0.001), (2, 0.001), (3, 0.01)):
+        make_run(f"red_{seed}", seed, [0], learning_rate=rate)
+        make_run(f"green_{seed}", 10 + seed, [0], learning_rate=rate)
+    write_scores(*(episodes(seed, [seed]) for seed in (1, 2, 3)))
+    means = {name: row["mean"] for name, row in arms("scores.csv").items()}
+    assert means == {"learning_rate=0.001": "1.5", "learning_rate=0.01": "3"}
+
+
+def test_a_default_that_differs_between_seeds_is_one_arm(arms):
+    write_scores(episodes(1, [10], method="ridge", default=1), episodes(2, [20], method="kernel", default=1))
+    assert {name: row["mean"] for name, row in arms("scores.csv").items()} == {"default": "15"}
+
+
+def test_names_stay_text_in_every_format():
+    name = r"=a|b_c $x$ 5% \input{y} <i>"
+    make_run("a", 1, [1], script=name)
+    call(compare, "runs", "--out", "out")
+    assert rows("out/table.csv")[0]["arm"] == f"'{name}"
+    assert r"| =a\|b_c \$x\$ 5% \\input{y} \<i\> |" in Path("out/table.md").read_text()
+    assert r"=a\textbar{}b\_c \$x\$ 5\% \textbackslash{}input\{y\} \textless{}i" in Path("out/table.tex").read_text()
+
+
+@pytest.mark.parametrize("name", ["table.csv", "bars.png"])
+def test_somebody_elses_file_is_never_replaced(name):
+    write_scores(episodes(1, [1]))
+    Path(name).write_text("mine")
+    assert name in refusal(compare, "scores.csv", "--out", ".")
+    assert Path(name).read_text() == "mine" and not Path("table.md").exists()
+
+
+@pytest.mark.parametrize("score", ["", "NaN"])
+def test_a_score_that_is_no_number_is_refused(score):
+    write_scores(episodes(1, [1, score]))
+    assert "scores.csv" in refusal(compare, "scores.csv")
+
+
+def test_paths_that_hold_nothing_are_refused():
+    Path("empty").mkdir()
+    assert "empty holds no run" in refusal(compare, "empty")
+    assert "nothing at missing" in refusal(compare, "missing")
