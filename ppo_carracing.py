@@ -355,7 +355,7 @@ def latent_shape(encoder: Encoder, args: Args) -> torch.Size:
 def initialise(agent: Agent, args: Args) -> None:
     """Orthogonal weights for all but pretrained layers, which are frozen, or come out the same when made again."""
     with torch.random.fork_rng(devices=[]):
-        again = dict(zip(agent.encoder.modules(), make_encoder(args).modules(), strict=True))
+        again: dict[nn.Module, Any] = dict(zip(agent.encoder.modules(), make_encoder(args).modules(), strict=True))
     gains = {agent.controller.actor: 0.01, agent.controller.critic: 1.0}  # the first policy is almost uniform
     for layer in agent.modules():
         if not isinstance(layer, nn.Conv2d | nn.Linear) or is_frozen(layer):
@@ -857,8 +857,8 @@ class Run:
 
     def write_metrics(self) -> None:
         self.columns = list(dict.fromkeys(name for row in self.rows for name in row))
-        lines = [self.columns, *([row.get(name) for name in self.columns] for row in self.rows)]
-        files.write_file(self.path / "metrics.csv", "".join(map(files.csv_line, lines)).encode())
+        lines = [files.csv_line(map(row.get, self.columns)) for row in self.rows]
+        files.write_file(self.path / "metrics.csv", "".join([files.csv_line(self.columns), *lines]).encode())
 
     def log(self, row: dict[str, Any], video: Path | None) -> None:
         """Record a finished iteration."""
@@ -877,7 +877,7 @@ class Run:
         if self.iteration == 1 or row.keys() - self.columns:
             self.write_metrics()
         else:
-            files.append_line(self.path / "metrics.csv", files.csv_line(row.get(name) for name in self.columns))
+            files.append_line(self.path / "metrics.csv", files.csv_line(map(row.get, self.columns)))
         self.show({name: value for name, value in row.items() if value is not None}, video)
 
     def show(self, row: dict[str, Any], video: Path | None) -> None:
@@ -1099,14 +1099,9 @@ RANGES: dict[str, tuple[float, float]] = {
     "reward_ceiling": (0, math.inf),
     "num_anchors": (2, 100_000),
     "total_timesteps": (1, 10**11),
-    "num_envs": (1, 1024),
-    "num_steps": (1, 65_536),
-    "num_minibatches": (1, 65_536),
-    "update_epochs": (1, 1000),
-    "num_workers": (1, 1024),
-    "torch_threads": (1, 1024),
     "eval_every": (0, 10**11),
-    "eval_episodes": (1, 10_000),
+    **dict.fromkeys(("num_envs", "num_workers", "torch_threads", "update_epochs"), (1, 1024)),
+    **dict.fromkeys(("num_steps", "num_minibatches", "eval_episodes"), (1, 65_536)),
     **dict.fromkeys(("gamma", "gae_lambda", "clip_coef", "anchor_momentum"), (0, 1)),
     **dict.fromkeys(("learning_rate", "ent_coef", "vf_coef", "max_grad_norm"), (0, math.inf)),
 }

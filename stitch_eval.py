@@ -10,7 +10,6 @@ Run the same command again to continue it. From Python, import `load_agent` and 
 
 import contextlib
 import copy
-import csv
 import hashlib
 import importlib
 import inspect
@@ -782,7 +781,7 @@ def untrained(controller: Player, visual: str, seed: int = 0, background: str | 
         torch.default_generator.manual_seed(seed)
         for layer in encoder.modules():
             if hasattr(layer, "reset_parameters") and not isinstance(layer, nn.Conv2d | nn.Linear):
-                layer.reset_parameters()
+                layer.reset_parameters()  # type: ignore[operator]
         for name, weight in encoder.named_parameters():
             if weight.ndim > 1:
                 weight.copy_(nn.init.orthogonal_(torch.empty(weight.shape), math.sqrt(2)))
@@ -802,28 +801,38 @@ def untrained(controller: Player, visual: str, seed: int = 0, background: str | 
 class Entry(NamedTuple):
     """A line of the table."""
 
+    method: str  # as it was asked for, or the baseline's name
     agent: Player
-    method: str  # as it was asked for
-    rows: list[dict[str, Any]]  # one for each episode
+    is_baseline: bool = False
 
 
-def lineup(encoder: Player, controller: Player, sources: Sources, count: int | None) -> list[tuple[str, Player]]:
-    """One pair, joined by each method that was asked for, and its baselines."""
+def lineup(encoder: Player, controller: Player, sources: Sources, count: int | None) -> list[Entry]:
+    """One pair, joined by each method that was asked for. With baselines, the controller's own agent comes first."""
     args = sources.args
-    methods = ["naive", *args.methods] if args.baselines else args.methods
-    agents = {method: stitch(encoder, controller, sources, method, count) for method in methods}
-    if "end_to_end" in sources.joined[encoder, controller, count]:
-        agents = {"own": agents[methods[0]]}
-    elif args.baselines:
-        agents = {"own": stitch(controller, controller, sources), **agents}
-        if not encoder.name.startswith("untrained:"):
-            control = untrained(controller, encoder.setup.visual, args.seed, encoder.setup.background)
-            agents["untrained"] = stitch(control, controller, sources, "default", count)
-    sources.joined.clear()
-    return list(agents.items())
+    sources.joined.clear()  # the last pair's maps
+    if candidates("default", encoder, controller, sources) == ["end_to_end"]:
+        return [Entry("own", stitch(encoder, controller, sources))]
+    entries = [Entry(method, stitch(encoder, controller, sources, method, count)) for method in args.methods]
+    if not args.baselines:
+        return entries
+    if "naive" not in args.methods:
+        entries.insert(0, Entry("naive", stitch(encoder, controller, sources, "naive", count), is_baseline=True))
+    entries.insert(0, Entry("own", stitch(controller, controller, sources), is_baseline=True))
+    if not encoder.name.startswith("untrained:"):
+        control = untrained(controller, encoder.setup.visual, args.seed, encoder.setup.background)
+        entries.append(Entry("untrained", stitch(control, controller, sources, "default", count), is_baseline=True))
+    return entries
 
 
-def score(agent: Player, scores: "Scores", args: Args) -> list[dict[str, Any]]:
+def staged(entry: Entry, visual: str | None, args: Args) -> Entry:
+    """The agent in the env that the flags ask for. As a baseline, the controller's own agent keeps its own look."""
+    agent = entry.agent.under(renderer=args.renderer, sticky_actions=args.sticky_actions)
+    if not (entry.is_baseline and entry.method == "own"):
+        agent = agent.under(visual, background=args.background)
+    return entry._replace(agent=agent)
+
+
+def score(agent: Player, scores: envs.Scores, args: Args) -> list[dict[str, Any]]:
     """A row for each episode. One that the very same agent has played in the very same env is not played again."""
     sampled = agent.sampled if args.actions is None else args.actions == "sampled"
     labels = describe_score(agent, sampled, args, scores.path.parent)
@@ -853,34 +862,29 @@ def experiment(args: Args) -> None:
     pairs = load_pairs(args)
     sources = Sources(args.anchors, args)
     check_plan(pairs, sources)
-    scores = Scores(Path(args.out).expanduser())
-    rules = {"renderer": args.renderer, "sticky_actions": args.sticky_actions}
+    scores = envs.Scores(Path(args.out).expanduser(), COLUMNS)
     print(f"Playing on {pairs[0][1].network.device}.", flush=True)
 
-    table: list[dict[str, str]] = []
-    all_rows, film = [], []
+    table, asked_rows, film = [], [], []
     with start_wandb(args, "stitch") if args.track else contextlib.nullcontext() as run:
-        for (encoder, controller), count in itertools.product(pairs, args.num_anchors or [None]):
-            agents = lineup(encoder, controller, sources, count)
+        for (encoder, controller), count in itertools.product(pairs, or_default(args.num_anchors)):
+            entries = lineup(encoder, controller, sources, count)
             if args.save_agent:
-                dict(agents).get(args.methods[0], agents[0][1]).under(**rules).save(args.save_agent)
-            for visual in args.play_visuals or [None]:
-                entries = []
-                for method, agent in agents:
-                    if method == "own" and len(agents) > 1:  # the yardstick stays in its own world
-                        agent = agent.under(**rules)
-                    else:
-                        agent = agent.under(visual, background=args.background, **rules)
-                    entries.append(Entry(agent, method, score(agent, scores, args)))
-                table += [table_line(entry, entries[0], args) for entry in entries]
-                all_rows += [row for entry in entries if not is_baseline(entry, entries, args) for row in entry.rows]
+                [asked] = [entry for entry in entries if not entry.is_baseline]
+                staged(asked, None, args).agent.save(args.save_agent)
+            for visual in or_default(args.play_visuals):
+                group = [staged(entry, visual, args) for entry in entries]
+                results = [score(entry.agent, scores, args) for entry in group]
+                for entry, rows in zip(group, results, strict=True):
+                    table.append(table_line(entry, rows, results[0], args))
+                    asked_rows += [] if entry.is_baseline else rows
                 if args.video:
-                    film.append([panel(entry, args) for entry in entries if entry.method != "untrained"])
+                    film.append([panel(entry.agent, args) for entry in group if entry.method != "untrained"])
         print_table(table, pairs, args)
         if args.video:
             envs.write_video(Path(args.video).expanduser(), film)
         if run:
-            report(run, all_rows, args)
+            report(run, asked_rows, args)
     print("\nWrote", ", ".join(filter(None, [args.out, args.video, args.save_agent])))
 
 
@@ -890,7 +894,6 @@ FORMAT_VERSION = 1
 MAX_PANELS = 24
 MAX_MAP_BYTES = 2**30  # for one matrix of a map
 MAX_FEATURE_BYTES = 4 * 2**30  # for all the anchors' latents and random features
-MAX_SCORES_BYTES = 2**30
 
 COMMAND_FLAGS = (
     *("encoders", "controllers", "anchors", "methods", "baselines", "num_anchors", "episodes", "first_episode_seed"),
@@ -1036,9 +1039,9 @@ def check_plan(pairs: list[tuple[Player, Player]], sources: Sources) -> None:
     args = sources.args
     setups = {}
     for encoder, controller in pairs:
-        for method, count in itertools.product(args.methods, args.num_anchors or [None]):
+        for method, count in itertools.product(args.methods, or_default(args.num_anchors)):
             check_pair(encoder, controller, method, count, sources)
-        for visual in args.play_visuals or [None]:
+        for visual in or_default(args.play_visuals):
             rules = {name: getattr(args, name) for name in ("renderer", "sticky_actions", "background")}
             setup = controller.setup.seen_as(encoder.setup).under(visual, **rules)
             setups[repr(setup)] = setup
@@ -1046,12 +1049,12 @@ def check_plan(pairs: list[tuple[Player, Player]], sources: Sources) -> None:
         setup.make().close()
 
 
-def is_baseline(entry: Entry, entries: list[Entry], args: Args) -> bool:
-    return len(entries) > 1 and entry.method not in args.methods
+def or_default(values: list[Any]) -> list[Any]:
+    return values or [None]
 
 
-def table_line(entry: Entry, first: Entry, args: Args) -> dict[str, str]:
-    agent, rows = entry.agent, entry.rows
+def table_line(entry: Entry, rows: list[Any], own_rows: list[Any], args: Args) -> dict[str, str]:
+    agent = entry.agent
     joint = agent.joint
     assert joint
     line = dict.fromkeys(("encoder", "controller", "under", "method", "anchors", "score", "kept"), "")
@@ -1070,7 +1073,7 @@ def table_line(entry: Entry, first: Entry, args: Args) -> dict[str, str]:
     values = [row["score"] for row in rows]
     digits = 1 if max(map(abs, values)) >= 10 else 2
     line["score"] = f"{np.mean(values):.{digits}f} +- {np.std(values):.{digits}f}"
-    own = np.mean([row["score"] for row in first.rows])
+    own = np.mean([row["score"] for row in own_rows])
     if args.baselines and own > 0:
         line["kept"] = f"{np.mean(values) / own:z.0%}"
 
@@ -1093,7 +1096,7 @@ def print_table(table: list[dict[str, str]], pairs: list[tuple[Player, Player]],
         print("   ".join(map(str.ljust, line, widths)).rstrip())
     print()
     if "score" in columns:
-        print(f"A score is the mean +- the deviation over {args.episodes} episodes.")
+        print(f"A score is the mean +- the deviation over {args.episodes} episode{'s' if args.episodes > 1 else ''}.")
     if "kept" in columns:
         print("Kept is its share of the controller's own score.")
     if "agreement" in columns:
@@ -1103,8 +1106,8 @@ def print_table(table: list[dict[str, str]], pairs: list[tuple[Player, Player]],
         print(f"Sizes are in parameters. A controller's whole agent has {' or '.join(f'{n:,}' for n in sizes)}.")
 
 
-def panel(entry: Entry, args: Args) -> tuple[str, envs.Setup, envs.Episode]:
-    agent, joint = entry.agent, entry.agent.joint
+def panel(agent: Player, args: Args) -> tuple[str, envs.Setup, envs.Episode]:
+    joint = agent.joint
     assert joint
     sampled = None if args.actions is None else args.actions == "sampled"
     [episode] = agent.play([args.first_episode_seed], sampled, args.max_steps)
@@ -1139,13 +1142,8 @@ def report(run: Any, rows: list[dict[str, Any]], args: Args) -> None:
         run.log_artifact(str(agent_path(args.save_agent)), name=f"agent-{run.id}", type="model")
 
 
-FIRST_COLUMNS = (
-    *("env_id", "encoder", "controller", "encoder_visual", "encoder_seed", "controller_visual", "controller_task"),
-    *("controller_seed", "play_visual", "head", "method", "default", "num_anchors", "actions", "renderer"),
-    *("sticky_actions", "action_agreement", "cka", "episode_seed", "score", "length", "capped", "ending", "key"),
-)  # which every scores file has
 COLUMNS = (
-    *FIRST_COLUMNS,
+    *envs.SCORE_COLUMNS,
     *("encoder_script", "controller_script", "background", "max_steps", "anchors_id", *MAP_SETTINGS),
     *("chance_agreement", "map_parameters", "agent_hash", "env_hash"),
 )
@@ -1212,129 +1210,6 @@ def describe_score(agent: Player, sampled: bool, args: Args, folder: Path) -> di
         if labels[name][0] in "=+-@\t\r":  # =run stays text in a spreadsheet, and is still the path
             labels[name] = f"./{labels[name]}"
     return labels | identify_score(agent, sampled, args.max_steps)
-
-
-def csv_lines(path: Path) -> tuple[str, Iterator[list[str]]]:
-    """A scores file's separator, and its lines as lists of cells."""
-
-    def lines() -> Iterator[list[str]]:
-        with path.open(newline="", encoding="utf-8-sig") as file:
-            yield from csv.reader(file, delimiter=delimiter)
-
-    with path.open(encoding="utf-8-sig") as file:
-        delimiter = csv.Sniffer().sniff(file.readline(2**16), delimiters=",;\t").delimiter
-    return delimiter, lines()
-
-
-def column_names(header: list[str]) -> list[str]:
-    return [name.strip().lower().replace(" ", "_") for name in header]
-
-
-def read_scores(path: str | os.PathLike[str]) -> Iterator[dict[str, str]]:
-    """A scores file's rows, as written or as a spreadsheet saved them."""
-    path = Path(path).expanduser()
-    if not path.is_file():
-        raise Refusal(f"there is no scores file at {path}: check the path")
-    if path.stat().st_size > MAX_SCORES_BYTES:
-        raise Refusal(f"{path} is over {MAX_SCORES_BYTES >> 30} GiB, the limit for scores: use another file")
-    try:
-        _, lines = csv_lines(path)
-        columns = column_names(next(lines))
-        for name in FIRST_COLUMNS:
-            if columns.count(name) != 1:
-                raise Refusal(f"the first line of {path} must name the column {name!r} once: restore its header")
-        for number, cells in enumerate(lines, 2):
-            row = dict(itertools.zip_longest(columns, map(str.strip, cells[: len(columns)]), fillvalue=""))
-            if row["env_id"]:
-                yield checked_row(row, f"line {number} of {path}")
-    except UnicodeError:
-        raise Refusal(f"{path} is not in UTF-8: save it as CSV UTF-8, or use another file") from None
-    except csv.Error as error:
-        fix = "its first line must be the header, with commas, semicolons or tabs. Mend it, or use another file"
-        raise Refusal(f"{path} is not a scores file ({error}): {fix}") from None
-
-
-def checked_row(row: dict[str, str], place: str) -> dict[str, str]:
-    if not row["key"]:
-        raise Refusal(f"{place} has no key, so it is cut short or shifted: mend or delete it")
-    for name in ("episode_seed", "score", "length", "capped") if row["episode_seed"] else ():
-        if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", row[name]):
-            fix = "write it with a decimal point and nothing between the thousands, or delete the line"
-            raise Refusal(f"{place} has {row[name]!r} for its {name}: {fix}")
-    for name in ("encoder_visual", "controller_visual", "play_visual", "background"):
-        if row.get(name, "").isdigit():  # a spreadsheet takes the colour 008000 for the number 8000
-            row[name] = row[name].zfill(6)
-    return row
-
-
-class Scores:
-    """The output file. It is locked for each row, and read again if anything else has changed it."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.keys: set[str] = set()
-        self.results: dict[tuple[str, str, int], tuple[float, int, int, str]] = {}
-        self.state: Any = None
-        if path.is_dir():
-            raise Refusal(f"--out {path} is a folder: name a file, such as {path / 'scores.csv'}")
-        with files.lock(path):
-            self.catch_up()
-
-    def current_state(self) -> Any:
-        status = self.path.stat()
-        return status.st_ino, status.st_size, status.st_mtime_ns
-
-    def catch_up(self) -> None:
-        if not self.path.exists() or not self.path.stat().st_size:
-            files.write_file(self.path, files.csv_line(COLUMNS).encode())
-        if self.current_state() == self.state:
-            return
-        self.keys.clear()
-        for row in read_scores(self.path):
-            self.remember(row)
-        self.delimiter, lines = csv_lines(self.path)
-        header = next(lines)
-        missing = [name for name in COLUMNS if name.lower() not in column_names(header)]
-        with self.path.open("rb") as file:
-            file.seek(-1, os.SEEK_END)
-            ends_in_a_line_break = file.read() == b"\n"
-        if missing or not ends_in_a_line_break:
-            self.rewrite(header, missing, lines)
-        self.columns = column_names(header + missing)
-        self.state = self.current_state()
-
-    def rewrite(self, header: list[str], missing: list[str], lines: Iterator[list[str]]) -> None:
-        """Add empty columns after the header's last. Every cell stays as it is."""
-        with files.replacing(self.path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.writer(file, delimiter=self.delimiter, lineterminator="\n")
-            writer.writerow(header + missing)
-            for cells in lines:
-                writer.writerow(cells[: len(header)] + [""] * len(missing) + cells[len(header) :])
-
-    def remember(self, row: dict[str, Any]) -> None:
-        self.keys.add(row["key"])
-        if row.get("agent_hash") and row.get("episode_seed") not in (None, ""):
-            seed, length, capped = (int(float(row[name])) for name in ("episode_seed", "length", "capped"))
-            self.results[row["agent_hash"], row["env_hash"], seed] = float(row["score"]), length, capped, row["ending"]
-
-    def find(self, labels: dict[str, Any], seed: int) -> dict[str, Any] | None:
-        """An episode's result, under whatever name it was played."""
-        result = self.results.get((labels["agent_hash"], labels["env_hash"], seed))
-        if not result:
-            return None
-        return dict(zip(("episode_seed", "score", "length", "capped", "ending"), (seed, *result), strict=True))
-
-    def add(self, row: dict[str, Any]) -> dict[str, Any]:
-        """Write the row, unless the file has it."""
-        row = row | {"key": envs.fingerprint(row)}
-        with files.lock(self.path):
-            self.catch_up()
-            if row["key"] not in self.keys:
-                cells = {name.lower(): value for name, value in row.items()}
-                files.append_line(self.path, files.csv_line(map(cells.get, self.columns), self.delimiter))
-                self.remember(row)
-                self.state = self.current_state()
-        return row
 
 
 class Graph(nn.Module):

@@ -27,6 +27,7 @@ from envs.gym_envs import make_gym
 from envs.gym_ids import import_named
 from envs.names import Refusal
 from envs.recordings import Driver, Recording, Solo, default_steps, play_alone, record
+from envs.scores import SCORE_COLUMNS, Scores, read_scores
 from envs.setups import Setup
 from envs.sheets import write_sheet
 from envs.suites import Env
@@ -36,6 +37,7 @@ from envs.video import VIDEO_SUFFIXES, write_video
 __all__ = [
     "ANCHOR_SEEDS",
     "REPORTED_SEEDS",
+    "SCORE_COLUMNS",
     "TRAINING_SEEDS",
     "VALIDATION_SEEDS",
     "VIDEO_SUFFIXES",
@@ -48,6 +50,7 @@ __all__ = [
     "PracticeLaps",
     "Recording",
     "Refusal",
+    "Scores",
     "Setup",
     "Solo",
     "VectorEnv",
@@ -70,6 +73,7 @@ __all__ = [
     "play",
     "play_alone",
     "random_action",
+    "read_scores",
     "recolour",
     "record",
     "script_code",

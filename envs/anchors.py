@@ -5,7 +5,6 @@ import shlex
 import zipfile
 import zlib
 from collections import ChainMap
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -46,10 +45,10 @@ def upgrade(meta: dict[str, Any], folder: Path) -> dict[str, Any]:
 class Anchors:
     """`setup` is the game that was recorded. `notes` says how, and is stored as it is."""
 
-    def __init__(self, setup: Setup, notes: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, setup: Setup, notes: dict[str, Any], arrays: Any) -> None:
         self.setup = setup
         self.notes = notes
-        self.arrays = ChainMap({}, arrays)  # type: ignore[arg-type]  # a file's arrays are read when they are used
+        self.arrays: ChainMap[str, np.ndarray] = ChainMap({}, arrays)  # a file's are read when they are used
         self.views: list[View] = []
         self.path: Path | None = None
         self.recording: Recording | None = None

@@ -3,7 +3,6 @@
 import glob
 import mmap
 import os
-import zlib
 from collections import Counter
 from functools import cache
 from itertools import accumulate, islice
@@ -107,11 +106,6 @@ def load_clips(visual: str) -> list[np.ndarray]:
     for oldest in list(DECODED)[:-2]:
         DECODED.pop(oldest).file.close()
     return DECODED[key].clips
-
-
-def checksums(visual: str) -> list[int]:
-    """What tells a path's pictures from those that it held before. A named visual needs none."""
-    return [zlib.crc32(clip.data) for clip in load_clips(visual)] if Path(visual).is_absolute() else []
 
 
 @cache

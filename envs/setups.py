@@ -94,7 +94,8 @@ class Setup:
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any], folder: Path) -> Self:
-        return cls(**stored | {"visual": from_hint(stored["visual"], folder)})
+        settings: dict[str, Any] = stored | {"visual": from_hint(stored["visual"], folder)}
+        return cls(**settings)
 
     def stored(self, folder: Path) -> dict[str, Any]:
         """As a file in that folder keeps it."""

@@ -1,5 +1,6 @@
 # The paper's three games under its three visuals, on four seeds.
 program: ppo_atari.py
+command: ["${env}", "PATH=.venv/bin:${envvar:PATH}", python, "${program}", "${args}"]  # .venv need not be active
 method: grid
 metric: {name: eval/score, goal: maximize}
 parameters:

@@ -1,5 +1,6 @@
 # Every visual with every task, on four seeds.
 program: ppo_carracing.py
+command: ["${env}", "PATH=.venv/bin:${envvar:PATH}", python, "${program}", "${args}"]  # .venv need not be active
 method: grid
 metric: {name: eval/score, goal: maximize}
 parameters:

@@ -1,5 +1,6 @@
 # A search over PPO's settings on CarRacing, judged on validation tracks.
 program: ppo_carracing.py
+command: ["${env}", "PATH=.venv/bin:${envvar:PATH}", python, "${program}", "${args}"]  # .venv need not be active
 method: bayes
 run_cap: 40
 metric: {name: eval/score, goal: maximize}

@@ -1,6 +1,7 @@
 # Each map against the number of anchors, on validation tracks. First:
 #   python collect_anchors.py --drivers pretrained/carracing_green --visuals green red far --out anchors/green.npz
 program: stitch_eval.py
+command: ["${env}", "PATH=.venv/bin:${envvar:PATH}", python, "${program}", "${args}"]  # .venv need not be active
 method: grid
 metric: {name: eval/score, goal: maximize}
 parameters:

@@ -11,6 +11,7 @@ import torch
 
 import collect_anchors
 import ppo_carracing
+import stitch_eval
 
 ROOT = Path(__file__).parent.parent
 PRETRAINED = ROOT / "pretrained"
@@ -19,14 +20,31 @@ TINY = [
     *("--num-envs", "2", "--num-steps", "8", "--num-minibatches", "2", "--total-timesteps", "32"),
     *("--eval-episodes", "1", "--frame-skip", "8", "--num-workers", "1", "--device", "cpu"),
 ]
+BRIEF = ("--episodes", 2, "--max-steps", 12, "--kernel-features", 64, "--device", "cpu")
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
 torch.set_num_threads(1)
 
 
 def call(script, *argv):
-    """Run a script in this process, which spares the seconds that importing torch takes."""
-    script.main([str(word) for word in argv])
+    """Run a script in this process, which spares the seconds that importing torch takes. A flag's last words count."""
+    groups = {"": []}
+    words = groups[""]
+    for word in map(str, argv):
+        if word.startswith("--"):
+            words = groups[word] = []
+        words.append(word)
+    script.main([word for words in groups.values() for word in words])
+
+
+def edited(script, edits, name="mine.py"):
+    """A copy of a script in the current folder, with each piece of text replaced, as a module."""
+    source = (ROOT / script).read_text()
+    for old, new in edits.items():
+        assert old in source, old
+        source = source.replace(old, new)
+    Path(name).write_text(source)
+    return stitch_eval.load_script(name)
 
 
 def refusal(script, *argv):
@@ -51,6 +69,11 @@ def finish(process):
     return out
 
 
+def pair(tiny, encoder="green", controller="red"):
+    """The flags that stitch two of the `tiny` agents briefly."""
+    return "--encoders", tiny / encoder, "--controllers", tiny / controller, "--anchors", tiny / "anchors.npz", *BRIEF
+
+
 def rows(path):
     with open(path, newline="", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
@@ -63,6 +86,7 @@ def weights(run_dir):
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # --script adds to it
     for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
 

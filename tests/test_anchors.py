@@ -12,6 +12,7 @@ import collect_anchors as collect
 import envs
 import ppo_atari
 import ppo_carracing
+from envs.recordings import farthest_points
 
 SMALL = ("--num-anchors", 30, "--steps", 60)
 
@@ -43,7 +44,8 @@ def test_drivers_mix_and_an_agent_brings_its_preprocessing(tiny):
     assert (anchors["meta"]["visuals"], anchors["meta"]["setup"]["frame_skip"]) == (["red"], 8)
     assert anchors["lengths"][anchors["tasks"] == "standard"].sum() == 20
     assert anchors["lengths"][anchors["tasks"] == "slow"].sum() == 40
-    assert "--size 48" in refusal(collect, "--drivers", tiny / "red", "--size", 64, "--out", "b.npz")
+    assert "--frame-skip 8" in refusal(collect, "--drivers", tiny / "red", "--frame-skip", 4, "--out", "b.npz")
+    assert "its own task" in refusal(collect, "--drivers", tiny / "red", "--task", "slow", "--out", "b.npz")
 
 
 def test_adding_a_visual_keeps_the_set_and_equals_collecting_both_at_once():
@@ -81,8 +83,8 @@ def test_farthest_points_reach_every_cluster_before_any_twice():
     rng = np.random.default_rng(0)
     clusters = np.repeat(np.arange(4), [200, 3, 3, 1])
     points = 50 * np.eye(40)[clusters] + rng.normal(size=(len(clusters), 40))
-    assert sorted(clusters[collect.farthest_points(points, 4, rng)]) == [0, 1, 2, 3]
-    assert sorted(collect.farthest_points(np.zeros((5, 40)), 5, rng)) == [0, 1, 2, 3, 4]
+    assert sorted(clusters[farthest_points(points, 4, rng)]) == [0, 1, 2, 3]
+    assert sorted(farthest_points(np.zeros((5, 40)), 5, rng)) == [0, 1, 2, 3, 4]
 
 
 def test_farthest_selection_spreads_the_frames():
@@ -102,7 +104,10 @@ def test_atari_pairs_differ_only_in_their_background():
 
 
 @pytest.mark.parametrize("preset", ["fast", "paper"])
-@pytest.mark.parametrize("trainer", [ppo_carracing, ppo_atari])
-def test_presets_preprocess_as_the_trainers_do(trainer, preset):
-    setup = trainer.make_setup(trainer.parse_args(["--preset", preset]))
-    assert collect.load_drivers(collect.Args(preset=preset, env_id=setup.env_id))[1] == setup
+@pytest.mark.parametrize(
+    ("trainer", "game"), [(ppo_carracing, []), (ppo_atari, []), (ppo_atari, ["--env-id", "Asteroids"])]
+)
+def test_presets_preprocess_as_the_trainers_do(trainer, game, preset):
+    setup = trainer.make_setup(trainer.parse_args(["--preset", preset, *game]))
+    assert setup.max_pool == bool(game)
+    assert collect.choose_game(collect.Args(preset=preset, env_id=setup.env_id), []) == setup

@@ -11,6 +11,7 @@ import torch
 from conftest import TINY, call, refusal, start
 
 import collect_anchors
+import envs
 import ppo_atari
 import ppo_carracing
 import stitch_eval
@@ -25,30 +26,34 @@ SCRIPTS = (ppo_carracing, ppo_atari, collect_anchors, stitch_eval)
         (ppo_carracing, "--task fast", "use standard, slow"),
         (ppo_carracing, "--num-minibatches 7", "does not divide"),
         (ppo_carracing, "--total-timesteps 10", "at least 1,024"),
-        (ppo_carracing, "--total-timesteps 1.5", "--total-timesteps"),
-        (ppo_carracing, "--device cuda:99", "--device cpu"),
+        (ppo_carracing, "--anchors a.npz", "add --head relative"),
+        (ppo_carracing, "--size 256 --frame-stack 16 --num-envs 1024 --num-steps 4", "16 GiB"),
+        (ppo_carracing, "--device cuda:99", "choose cpu"),
         (ppo_carracing, "--head relative", "needs --anchors"),
         (ppo_carracing, "--head relative --anchors nowhere.npz", "no anchor file at nowhere.npz"),
         (ppo_carracing, "--gamma nan", "use 0 to 1"),
         (ppo_carracing, "--size 1e5", "16 to 256"),
         (ppo_carracing, "--size 16", "change --size"),
         (ppo_carracing, "--num-envs 1000 --num-steps 6e4 --total-timesteps 1e9", "16 GiB"),
-        (ppo_carracing, "--lerning-rate 1", "--lerning-rate"),
-        (ppo_carracing, "--preset quick", "paper"),
+        (ppo_carracing, "--head relative --anchors .", "is a folder"),
         (ppo_atari, "--env-id Pang", "PongNoFrameskip-v4"),
         (ppo_atari, "--visual no/such/folder", "no/such/folder"),
         (ppo_atari, "--env-id Freeway --visual red", "--background"),
         (ppo_atari, "--sticky-actions 25", "0 to 1"),
         (collect_anchors, "--num-anchors 1e9", "1,000,000"),
         (collect_anchors, "--num-anchors 1e6 --preset paper", "16 GiB"),
+        (collect_anchors, "--num-anchors 5000 --size 256 --frame-stack 16", "8 GiB"),
+        (collect_anchors, "--sticky-actions 0.5", "no setting sticky-actions"),
         (collect_anchors, "--num-anchors 100 --steps 50", "raise --steps"),
         (collect_anchors, "--visuals green purple", "purple"),
         (collect_anchors, "--env-id pong --drivers scripted", "only CarRacing"),
         (collect_anchors, "--out anchors", ".npz"),
-        (stitch_eval, "--encoders a", "--controllers"),
+        (stitch_eval, "--episodes 1", "--controllers"),
+        (stitch_eval, "--encoders a --num-anchors 3,136", "one number or several"),
+        (stitch_eval, "--encoders a --out newdir/", "is a folder"),
         (stitch_eval, "--encoders a --controllers b", "no agent file at a"),
         (stitch_eval, "--encoders a --controllers b --methods magic", "use naive"),
-        (stitch_eval, "--encoders a --controllers b --video a.mp4", ".gif or .webm"),
+        (stitch_eval, "--encoders a --controllers b --video a.avi", ".gif or .mp4 or .webm"),
         (stitch_eval, "--encoders a --controllers b --first-episode-seed 199999", "anchors and training"),
     ],
 )
@@ -57,11 +62,26 @@ def test_bad_flags_are_refused_before_anything_is_written(script, flags, words, 
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
+@pytest.mark.parametrize("flags", ["--total-timesteps 1.5", "--lerning-rate 1", "--preset quick", "--seed 1,2,3"])
+def test_what_cannot_be_parsed_is_named(flags, capsys):
+    with pytest.raises(SystemExit) as stop:
+        call(ppo_carracing, *flags.split())
+    assert stop.value.code == 2
+    message = capsys.readouterr().err
+    assert flags.split()[0] in message
+    assert flags.split()[1] in message
+
+
 def test_a_refusal_is_one_line_on_stderr_with_a_failing_status():
-    process = start("ppo_carracing.py", "--num-envs", "many")
+    process = start("ppo_carracing.py", "--num-envs", "0")
     out, err = process.communicate()
     assert (process.returncode, out, err.count("\n")) == (1, "", 1)
     assert "--num-envs" in err
+
+
+def test_a_list_that_is_given_twice_has_the_items_of_both():
+    args = stitch_eval.parse_args(["--encoders", "a", "--methods", "svd", "--encoders=b", "--methods", "Ridge"])
+    assert (args.encoders, args.methods) == (["a", "b"], ["svd", "ridge"])
 
 
 def test_spellings_mean_the_same():
@@ -87,13 +107,12 @@ def test_spellings_mean_the_same():
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_help_is_grouped_and_names_every_flag(script, capsys):
+def test_help_names_every_flag(script, capsys):
     with pytest.raises(SystemExit) as stop:
         call(script, "--help")
     text = capsys.readouterr().out
     assert stop.value.code == 0
     assert all(f"--{one.name.replace('_', '-')}" in text for one in fields(script.Args))
-    assert all(f"{group.__name__.lower()} options" in text for group in script.Args.__bases__)
 
 
 def as_agent(path):
@@ -111,7 +130,8 @@ def test_truncated_foreign_newer_and_swapped_files(tiny):
     torch.save({"weight": torch.zeros(3)}, "foreign.pt")
     np.savez("foreign.npz", x=np.zeros(3))
     torch.save(torch.load(agent) | {"format_version": 99}, "newer.pt")
-    for name in ("cut.pt", "foreign.pt", "foreign.npz"):
+    assert "tools/import_agent.py foreign.pt" in as_agent("foreign.pt")
+    for name in ("cut.pt", "foreign.npz"):
         assert f"{name} is not a readable agent file" in as_agent(name)
     for name in ("cut.npz", "foreign.npz"):
         assert f"{name} is not a readable anchor file" in as_anchors(name)
@@ -134,7 +154,7 @@ def test_pickled_code_is_refused_and_never_runs(tiny):
 
 
 def test_a_file_past_the_size_limit_is_refused_unopened(monkeypatch):
-    monkeypatch.setattr(stitch_eval, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(envs.files, "MAX_BYTES", 2**20)
     with zipfile.ZipFile("large.pt", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("large/data.pkl", bytes(2**21))
     assert "the limit" in as_agent("large.pt")
@@ -144,4 +164,4 @@ def test_a_description_cannot_allocate_more_than_the_file_holds(tiny):
     saved = torch.load(tiny / "green/agent.pt")
     saved["controller"]["actor"]["options"].update(in_features=10**6, out_features=10**6)
     torch.save(saved, "huge.pt")
-    assert "damaged" in as_agent("huge.pt")
+    assert "size mismatch for controller.actor.weight" in as_agent("huge.pt"), "and not a failed allocation"

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from conftest import PRETRAINED, TINY, call, rows
+from conftest import PRETRAINED, TINY, call, finish, refusal, rows, start
 
 import collect_anchors
 import ppo_carracing as ppo
@@ -17,8 +17,10 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def minibatch(agent, device, count=8):
     obs = torch.randint(256, (count, 2, 48, 48, 3), dtype=torch.uint8, device=device)
     with torch.no_grad():
-        actions, logprobs, values, _ = ppo.act(agent, obs, None)
-    return [obs, actions, logprobs, values, torch.randn(count, device=device)]
+        actions, logits, values, _ = ppo.act(agent, obs, None)
+    logprobs, _ = ppo.logprobs_and_entropy(logits, actions)
+    advantages = torch.randn(count, device=device)
+    return ppo.Batch(obs, actions, logprobs, values, advantages, values + advantages)
 
 
 RELATIVE = ppo.Args(
@@ -31,7 +33,7 @@ def test_the_update_stays_on_the_device_and_never_reads_from_it():
     agent = ppo.make_agent(RELATIVE, 5).to("meta")
     batch = minibatch(agent, "meta")
     optimizers = [ppo.Muon([agent.controller.layers[2].weight], {"lr": 0.1})]
-    assert ppo.update(agent, optimizers, RELATIVE, batch, batch[0]).is_meta
+    assert ppo.update(agent, optimizers, RELATIVE, batch, batch.obs)["entropy"].is_meta
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -47,7 +49,8 @@ def test_the_compiled_path_learns_what_the_eager_one_does_and_draws_fresh_action
     for one, loss in ((eager, ppo.ppo_loss), (agent, compiled(ppo.ppo_loss))):
         torch.manual_seed(1)
         optimizers = [torch.optim.SGD(one.parameters(), 0.05)]
-        losses.append(torch.stack([ppo.update(one, optimizers, RELATIVE, batch, anchors, loss) for _ in range(3)]))
+        updates = [ppo.update(one, optimizers, RELATIVE, batch, anchors, loss) for _ in range(3)]
+        losses.append(torch.tensor([list(figures.values()) for figures in updates]))
     assert torch.allclose(losses[0][:, :4], losses[1][:, :4], atol=5e-3, rtol=0.02)
     assert not torch.allclose(losses[0][0], losses[0][2], atol=5e-3, rtol=0.02), "the updates did something"
 
@@ -55,6 +58,31 @@ def test_the_compiled_path_learns_what_the_eager_one_does_and_draws_fresh_action
     with torch.no_grad():
         draws = {tuple(act(agent, batch[0], agent.encode(batch[0]))[0].tolist()) for _ in range(5)}
     assert len(draws) == 5
+
+
+def test_every_script_keeps_its_tensors_in_place_on_a_pretend_gpu():
+    out = finish(start("tests/pretend_gpu.py"))
+    assert out.count("Training") == out.count("on gpu:0.\nstep") >= 4
+    assert "collected on gpu:0" in out
+    assert "Playing on gpu:0" in out
+
+
+def test_a_gpu_that_cannot_work_is_an_error_that_says_why(monkeypatch):
+    def too_old(*_, device):
+        raise RuntimeError("CUDA error: no kernel image is available\nFor debugging, consider more")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", too_old)
+    for device in ("auto", "cuda"):
+        assert "no kernel image is available): choose cpu" in refusal(ppo, *TINY, "--device", device)
+
+
+def test_a_gpu_that_is_full_is_not_a_damaged_agent(monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 MiB")
+
+    monkeypatch.setattr(stitch_eval.Agent, "to", full)
+    assert "out of memory" in refusal(stitch_eval, "--controllers", PRETRAINED / "carracing_green")
 
 
 @needs_gpu

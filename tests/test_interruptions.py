@@ -1,6 +1,5 @@
 """Real processes on a machine that can be taken away."""
 
-import json
 import os
 import resource
 import signal
@@ -10,12 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from conftest import PRETRAINED, ROOT, TINY, call, finish, refusal, rows, start, weights
+from conftest import ROOT, TINY, call, finish, refusal, rows, start, weights
 
-import collect_anchors
-import ppo_atari
 import ppo_carracing
-import stitch_eval
 
 LONG = (*TINY, "--total-timesteps", 16 * 150, "--update-epochs", 1, "--eval-every", 0, "--run-dir", "run")
 
@@ -45,7 +41,9 @@ def saved_steps():
 
 def assert_finished_without_gaps():
     assert [int(row["global_step"]) for row in rows("run/metrics.csv")] == list(range(16, 2401, 16))
-    assert sorted(os.listdir("run")) == ["agent.pt", "config.json", "metrics.csv"]
+    assert [name for name in sorted(os.listdir("run")) if not name.endswith((".py", ".lock"))] == [
+        *("agent.pt", "config.json", "metrics.csv")
+    ]
 
 
 def test_kill_9_loses_only_what_came_after_the_last_checkpoint(tmp_path):
@@ -70,7 +68,7 @@ def test_kill_9_loses_only_what_came_after_the_last_checkpoint(tmp_path):
 
 
 def test_each_signal_saves_first_and_leaves_no_worker():
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         goal = lines("run/metrics.csv") + 5
         process = start("ppo_carracing.py", *LONG, "--num-workers", 2)
         wait_for(lambda: lines("run/metrics.csv") > goal, process)  # noqa: B023
@@ -139,25 +137,6 @@ def test_a_finished_run_says_so_and_other_settings_are_refused(capsys):
     assert {path: path.read_bytes() for path in Path("run").iterdir()} == before
 
 
-def test_a_relative_atari_run_stored_without_decorrelate_keeps_its_head(capsys):
-    sizes = ("--num-anchors", 576, "--steps", 600)
-    call(collect_anchors, "--drivers", PRETRAINED / "pong_plain", "--visuals", "plain", *sizes)
-    command = (*TINY, "--frame-skip", 4, "--head", "relative", "--anchors", "anchors/anchors.npz", "--run-dir", "run")
-    call(ppo_atari, *command, "--num-anchors", 576, "--no-decorrelate")
-    file, config = torch.load("run/agent.pt"), json.loads(Path("run/config.json").read_text())
-    del file["anchors"]["decorrelate"], file["settings"]["decorrelate"], config["decorrelate"]
-    assert "decorrelate" not in file["identity"]
-    torch.save(file, "run/agent.pt")
-    Path("run/config.json").write_text(json.dumps(config))
-
-    call(ppo_atari, *command)
-    assert "already finished" in capsys.readouterr().out
-    assert not stitch_eval.load_agent("run", [], torch.device("cpu")).agent.head.decorrelate
-    assert "differs in decorrelate" in refusal(ppo_atari, *command, "--decorrelate")
-    fresh = ppo_atari.parse_args([*map(str, command), "--run-dir", "new"])
-    assert (fresh.num_anchors, fresh.decorrelate) == (288, True)
-
-
 def test_default_directories_differ_when_the_settings_do():
     for flags in ([], ["--torch-threads", 1, "--eval-every", 16], ["--ent-coef", 0.02]):
         call(ppo_carracing, *TINY, *flags)
@@ -171,12 +150,7 @@ def test_a_killed_evaluation_continues_and_two_at_once_share_the_file(tiny):
         tiny / "green",
         "--controllers",
         tiny / "red",
-        "--methods",
-        "naive",
-        "--episodes",
-        80,
-        "--max-steps",
-        10,
+        *("--methods", "naive", "--episodes", 80, "--max-steps", 10),
     )
     process = start("stitch_eval.py", *flags)
     wait_for(lambda: lines("scores.csv") > 1, process)

@@ -26,6 +26,18 @@ def test_svd_recovers_a_rotation_even_into_a_wider_latent(width):
     assert fit("svd", lambda x: x @ matrix(12, width, orthogonal=True)) < 1e-4
 
 
+def test_svd_with_fewer_anchors_than_dimensions_depends_on_nothing_else():
+    x, y = matrix(8, 40).chunk(2, dim=1)
+    fresh = matrix(30, 20).flip(0)
+
+    def mapped(order):
+        with torch.no_grad():
+            [layer] = stitch.svd(stitch.Pairs(x[:, order], y, x, y), stitch.Args())
+            return layer(fresh[:, order])
+
+    assert torch.allclose(mapped(list(range(20))), mapped(list(range(19, -1, -1))), atol=1e-5)
+
+
 def test_svd_needs_its_scalings_for_shifts_and_scales():
     def shifted(x):
         return x @ matrix(12, 12, orthogonal=True) + 5

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from conftest import TINY, call, rows, weights
+from conftest import ROOT, TINY, call, rows, weights
 
 import envs
 import ppo_atari
@@ -22,17 +22,26 @@ def test_gae_matches_values_worked_by_hand():
     terminated[1, 1] = truncated[1, 2] = True
     # With gamma 0.5, the errors are 1, -14 (or -18 with no next value) and -7. Each carries back at 0.5 x 0.8.
     expected = [[1 + 0.4 * -16.8, 1 + 0.4 * -18, 1 + 0.4 * -14], [-14 + 0.4 * -7, -18, -14], [-7, -7, -7]]
-    assert np.allclose(ppo.gae(rewards, values, next_values, terminated, truncated, 0.5, 0.8), expected)
+    outcomes = np.rec.fromarrays([rewards, terminated, truncated], names="reward,terminated,truncated")
+    played = ppo.Rollout(None, None, None, torch.tensor(values), torch.tensor(next_values), outcomes)
+    assert np.allclose(ppo.gae(played, 0.5, 0.8), expected)
 
 
-def test_the_loss_matches_values_worked_by_hand():
+def two_steps(advantages):
+    """An agent, and a minibatch on which its ratios are 1.5 and 0.5, and its values 1 where they were 0."""
+
     def agent(observations):
         return torch.tensor([[0.75, 0.25], [0.75, 0.25]]).log(), torch.tensor([1.0, 1.0])
 
+    old_logprobs, advantages = torch.tensor([0.5, 0.5]).log(), torch.tensor(advantages)
+    return agent, ppo.Batch(None, torch.tensor([0, 1]), old_logprobs, torch.zeros(2), advantages, advantages)
+
+
+def test_the_loss_matches_values_worked_by_hand():
+    agent, minibatch = two_steps([2.0, -1.0])
     args = ppo.Args(norm_adv=False, clip_vloss=True, clip_coef=0.2, ent_coef=0.1, vf_coef=0.5)
-    old_logprobs, old_values, advantages = torch.tensor([0.5, 0.5]).log(), torch.zeros(2), torch.tensor([2.0, -1.0])
-    loss, _ = ppo.ppo_loss(agent, args, None, None, torch.tensor([0, 1]), old_logprobs, old_values, advantages)
-    policy = -(1.2 * 2 + 0.8 * -1) / 2  # the ratios, 1.5 and 0.5, are both clipped
+    loss, _ = ppo.ppo_loss(agent, args, minibatch, None)
+    policy = -(1.2 * 2 + 0.8 * -1) / 2  # both ratios are clipped
     value = ((0.2 - 2) ** 2 + (1 + 1) ** 2) / 4  # the worse of the clipped and unclipped errors
     assert loss.item() == pytest.approx(policy + 0.5 * value - 0.1 * 0.562335, abs=1e-5)
 
@@ -43,7 +52,7 @@ def test_a_rollout_agrees_with_the_whole_network_and_bootstraps_from_the_last_ob
     agent, setup = ppo.make_agent(args, 5), ppo.make_setup(args)
     obs = torch.empty((6, 2, *setup.shape), dtype=torch.uint8)
     with envs.VectorEnv(lambda: gym.wrappers.TimeLimit(setup.make(), 4), [1, 2], setup.shape, workers=1) as games:
-        actions, logprobs, values, next_values, outcomes = ppo.rollout(agent, games, obs)
+        _, actions, logprobs, values, next_values, outcomes = ppo.rollout(agent, games, obs)
     logits, expected = agent(obs.flatten(0, 1))  # `nature` encoded only the newest frames
     assert torch.allclose(values.flatten(), expected, atol=1e-4)
     assert torch.allclose(logprobs.flatten(), logits.log_softmax(1)[range(12), actions.flatten()], atol=1e-4)
@@ -52,8 +61,8 @@ def test_a_rollout_agrees_with_the_whole_network_and_bootstraps_from_the_last_ob
     env.reset(seed=1)
     last = [env.step(int(action))[0] for action in actions[:4, 0]][-1]
     assert outcomes["truncated"][:, 0].tolist() == [False, False, False, True, False, False]
-    assert next_values[3, 0] == pytest.approx(agent(torch.from_numpy(last[None]))[1].item(), abs=1e-4)
-    assert next_values[3, 0] != pytest.approx(values[4, 0].item(), abs=1e-4)
+    assert next_values[3, 0].item() == pytest.approx(agent(torch.from_numpy(last[None]))[1].item(), abs=1e-4)
+    assert next_values[3, 0].item() != pytest.approx(values[4, 0].item(), abs=1e-4)
     assert np.array_equal(next_values[:3], values[1:4])
 
 
@@ -194,7 +203,17 @@ def test_a_game_has_its_own_fast_defaults_which_yield_to_flags_and_to_the_paper(
 def test_a_run_writes_its_files(tmp_path):
     call(ppo, *TINY, "--task", "No-Idle", "--eval-every", 16, "--capture-video", "--run-dir", "run/")
     files = {str(path.relative_to(tmp_path / "run")) for path in (tmp_path / "run").rglob("*.*")}
-    assert files == {"agent.pt", "config.json", "metrics.csv", "videos/16.gif", "videos/32.gif"}
+    [script] = (tmp_path / "run").glob("*.py")
+    assert files == {
+        ".run.lock",
+        "agent.pt",
+        "config.json",
+        "metrics.csv",
+        script.name,
+        "videos/16.gif",
+        "videos/32.gif",
+    }
+    assert script.read_text() == (ROOT / "ppo_carracing.py").read_text()
     assert json.loads((tmp_path / "run/config.json").read_text())["task"] == "no_idle"
     metrics = rows("run/metrics.csv")
     assert [(row["global_step"], row["frames"]) for row in metrics] == [("16", "128"), ("32", "256")]
@@ -205,3 +224,72 @@ def test_the_same_seed_gives_the_same_weights_whatever_the_workers_and_logging(t
     call(ppo, *TINY, "--seed", 0, "--num-workers", 2, "--eval-every", 16, "--run-dir", "again")
     first, again = weights(tiny / "green"), weights("again")
     assert all(torch.equal(first[name], again[name]) for name in first)
+
+
+def test_the_learning_rate_falls_in_a_line_for_every_optimiser(monkeypatch):
+    rates, update = [], ppo.update
+
+    def spy(agent, optimizers, *rest):
+        rates.extend(optimizer.param_groups[0]["lr"] for optimizer in optimizers)
+        return update(agent, optimizers, *rest)
+
+    monkeypatch.setattr(ppo, "update", spy)
+    call(ppo, *TINY, "--total-timesteps", 64, "--learning-rate", 0.004)
+    assert rates == pytest.approx(np.repeat([0.004, 0.003, 0.002, 0.001], 2))
+
+
+def test_the_gradient_flows_through_the_anchors():
+    """Shifting every latent alike changes nothing, so the last bias gets a gradient only if the anchors stay behind."""
+    frames = torch.randint(256, (12, 1, 48, 48, 3), dtype=torch.uint8)
+    lengths = {}
+    for mode in ("gradient", "average"):
+        args = ppo.Args(head="relative", num_anchors=8, anchor_update=mode)
+        agent = ppo.make_agent(args, 5)
+        ppo.refresh_anchors(agent, frames[:8])
+        ppo.predict(agent, args, frames[8:], frames[:8])[1].sum().backward()
+        lengths[mode] = agent.encoder.layers[4].bias.grad.norm()
+    assert lengths["gradient"] < 1e-3 * lengths["average"]
+
+
+def test_learning_sees_scaled_and_clipped_rewards_and_the_score_stays_raw():
+    args = ppo.Args(frame_skip=8)
+    shaped, raw = ppo.env_maker(args)(), ppo.make_setup(args).make()
+    shaped.reset(seed=0)
+    raw.reset(seed=0)
+    steps = [(shaped.step(3), raw.step(3)[1]) for _ in range(25)]
+    rewards = np.array([reward for _, reward in steps])
+    assert [step[1] for step, _ in steps] == pytest.approx(np.clip(rewards / 20, -1, 0.2))
+    assert rewards.min() < 0 < 4 < rewards.max()
+    assert shaped.get_wrapper_attr("episode_returns") == pytest.approx(rewards.sum())
+
+
+def test_atari_learns_from_the_sign_of_a_reward():
+    env = ppo_atari.env_maker(ppo_atari.Args(env_id="SpaceInvaders"))()
+    env.reset(seed=0)
+    rewards = [env.step(1)[1] for _ in range(150)]
+    assert set(rewards) == {0, 1}
+    assert env.get_wrapper_attr("episode_returns") >= 5 * sum(rewards)
+
+
+def test_the_atari_trainer_learns_to_cross_the_freeway():
+    flags = ("--env-id", "Freeway", "--frame-skip", 16, "--size", 24, "--no-max-pool", "--num-envs", 4, "--gamma", 0.9)
+    call(ppo_atari, *flags, "--total-timesteps", 4096, "--eval-episodes", 1, "--num-workers", 1, "--run-dir", "run")
+    assert float(rows("run/metrics.csv")[-1]["eval/score"]) > 12
+
+
+def step_length(**settings):
+    """How far one step of plain gradient descent at a rate of 1 moves the weights."""
+    torch.manual_seed(0)
+    args = ppo.Args(update_epochs=1, num_minibatches=1, **settings)
+    agent = ppo.make_agent(args, 5)
+    before = [weight.detach().clone() for weight in agent.parameters()]
+    obs = torch.randint(256, (4, 1, 48, 48, 3), dtype=torch.uint8)
+    batch = ppo.Batch(obs, torch.arange(4), -torch.ones(4), torch.zeros(4), torch.randn(4), torch.full([4], 50.0))
+    ppo.update(agent, [torch.optim.SGD(agent.parameters(), 1)], args, batch, None)
+    return torch.cat([(now - old).flatten() for now, old in zip(agent.parameters(), before, strict=True)]).norm().item()
+
+
+def test_gradients_are_clipped_to_their_limit_and_zero_means_no_limit():
+    assert step_length(max_grad_norm=0.5) == pytest.approx(0.5, rel=1e-3)
+    assert step_length(max_grad_norm=0) == pytest.approx(step_length(max_grad_norm=1e9))
+    assert step_length(max_grad_norm=0) > 10

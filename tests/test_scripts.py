@@ -7,21 +7,17 @@ from itertools import combinations
 import pytest
 from conftest import ROOT
 
-SCRIPTS = ("ppo_carracing", "ppo_atari", "collect_anchors", "stitch_eval")
-# What may differ between the two trainers, and between any other two scripts.
-PARTICULAR_TO_A_GAME = {
-    "Experiment",
-    "Network",
-    "PPO",
-    "Running",
-    "PRESETS",
-    "RANGES",
-    "preset_defaults",
-    "make_setup",
-    "env_maker",
-    "make_encoder",
-}
-PARTICULAR_TO_A_SCRIPT = {"Args", "Running", "PRESETS", "RANGES", "parse_args", "experiment"}
+from envs import suites
+from envs.fingerprints import MARKED_LINE
+
+TRAINERS = [path.stem for path in sorted(ROOT.glob("ppo_*.py"))]
+SCRIPTS = (*TRAINERS, "collect_anchors", "stitch_eval")
+# What may differ between any two scripts, and besides that between two trainers.
+PARTICULAR_TO_A_SCRIPT = {"Args", "RANGES", "parse_args", "experiment"}
+PARTICULAR_TO_A_GAME = {"PAPER", "preset_defaults", "make_setup", "env_maker", "make_encoder"}
+# The flags whose defaults and help are tuned for each game.
+TUNED = {"preset", "visual", "task", "env_id", "size", "frame_skip", "frame_stack", "network", "decorrelate"}
+TUNED |= {"total_timesteps", "gamma", "eval_every", "eval_episodes"}
 
 
 def syntax(script):
@@ -45,13 +41,55 @@ def definitions(script):
 @pytest.mark.parametrize(("first", "second"), list(combinations(SCRIPTS, 2)))
 def test_shared_definitions_are_identical(first, second):
     ours, theirs = definitions(first), definitions(second)
-    trainers = second == "ppo_atari"
-    shared = ours.keys() & theirs.keys() - (PARTICULAR_TO_A_GAME if trainers else PARTICULAR_TO_A_SCRIPT)
-    assert {"Encoder", "RelativeHead", "Agent", "load_torch", "tidy"} <= shared
+    shared = ours.keys() & theirs.keys() - PARTICULAR_TO_A_SCRIPT - PARTICULAR_TO_A_GAME
+    assert {"Encoder", "RelativeHead", "Agent", "load_torch", "upgrade", "parse_flags"} <= shared
     assert {name: ours[name] for name in shared} == {name: theirs[name] for name in shared}
-    if trainers:
-        del theirs["FAST_BY_GAME"]  # only Atari has several games
-        assert list(ours) == list(theirs), "the trainers define the same things in the same order"
+
+
+def test_the_two_game_trainers_define_the_same_things_in_the_same_order():
+    atari, carracing = definitions("ppo_atari"), definitions("ppo_carracing")
+    del atari["FAST_BY_GAME"]
+    assert list(atari) == list(carracing)
+    assert all(atari[name] == carracing[name] for name in ("parse_args", "experiment"))
+
+
+def flags(script):
+    """Each flag's declaration and help."""
+    [body] = [node.body for node in syntax(script).body if getattr(node, "name", "") == "Args"]
+    return {
+        flag.target.id: (ast.unparse(flag), text.value.value) for flag, text in zip(body[::2], body[1::2], strict=True)
+    }
+
+
+def test_the_game_trainers_flags_do_not_drift_apart():
+    atari, carracing = flags("ppo_atari"), flags("ppo_carracing")
+    assert atari.keys() - carracing.keys() == {
+        *("env_id", "background", "sticky_actions", "noop_max", "crop", "max_pool", "motion")
+    }
+    assert carracing.keys() - atari.keys() == {
+        *("task", "renderer", "patience", "reward_scale", "reward_floor", "reward_ceiling")
+    }
+    shared = atari.keys() & carracing.keys() - TUNED
+    assert {name: atari[name] for name in shared} == {name: carracing[name] for name in shared}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_the_experiment_is_the_last_thing_above_the_marked_line_and_no_suite_is_named(script):
+    source = (ROOT / f"{script}.py").read_text()
+    above, _ = source.split(MARKED_LINE)
+    assert ast.parse(above).body[-1].name == "experiment"
+    assert "is_atari" not in source
+
+
+@pytest.mark.parametrize("suite", [suites.CARRACING, suites.ATARI, suites.GYM], ids=lambda suite: suite.name)
+def test_a_suites_code_hash_covers_the_modules_that_make_its_frames(suite):
+    used = {
+        node.module.removeprefix("envs.")
+        for name in suite.modules
+        for node in ast.walk(syntax(f"envs/{name}"))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("envs.")
+    }
+    assert used - {"names", "fingerprints", "machine", "gym_ids"} <= set(suite.modules)
 
 
 def imports(tree):
@@ -62,7 +100,7 @@ def imports(tree):
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_script_imports_no_project_code_but_envs(script):
-    libraries = {"cv2", "gymnasium", "numpy", "torch", "tqdm", "tyro", "wandb", *sys.stdlib_module_names}
+    libraries = {"filelock", "gymnasium", "numpy", "torch", "tqdm", "tyro", "wandb", *sys.stdlib_module_names}
     assert set(imports(syntax(script))) - libraries == {"envs"}
 
 

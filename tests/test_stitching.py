@@ -1,6 +1,6 @@
 """stitch_eval.py, from agents to scores."""
 
-import csv
+import io
 import re
 import shlex
 import shutil
@@ -10,19 +10,13 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from conftest import PRETRAINED, TINY, call, refusal, rows
+from conftest import BRIEF, PRETRAINED, TINY, call, pair, refusal, rows
 
 import collect_anchors
 import envs
 import ppo_atari
 import ppo_carracing
 import stitch_eval as stitch
-
-BRIEF = ("--episodes", 2, "--max-steps", 12, "--kernel-features", 64, "--device", "cpu")
-
-
-def pair(tiny, encoder="green", controller="red"):
-    return "--encoders", tiny / encoder, "--controllers", tiny / controller, "--anchors", tiny / "anchors.npz", *BRIEF
 
 
 def means(path="scores.csv"):
@@ -85,13 +79,80 @@ def test_each_pair_gets_one_default_and_the_table_has_every_cell(tiny, capsys):
         cell = row["encoder"], row["controller"]
         assert row["default"] == str(int(row["method"] == chosen[cell]))
         maps = [one for one in rows("all.csv") if (one["encoder"], one["controller"]) == cell and one["num_anchors"]]
-        assert row["default"] == "0" or all(
-            float(row["action_agreement"]) >= float(one["action_agreement"]) for one in maps
-        )
+        if row["default"] == "1" and maps:
+            as_small = [one for one in maps if int(one["map_parameters"]) <= int(row["map_parameters"])]
+            assert all(float(row["action_agreement"]) >= float(one["action_agreement"]) for one in as_small)
+
+
+@pytest.mark.parametrize(("large", "winner"), [(0.89, "ridge"), (0.905, "ridge"), (0.92, "kernel")])
+def test_a_larger_map_is_the_default_only_if_it_agrees_better_by_more_than_the_noise(large, winner):
+    maps = {"svd": (10, 0.889), "ridge": (10, 0.89), "kernel": (100, large)}  # on 200 anchors, the noise is 0.02
+    joints = [stitch.Joint("", "", "", name, parameters=size, agreement=share) for name, (size, share) in maps.items()]
+    assert stitch.pick_default(joints, 1000).method == winner
+
+
+def test_only_the_methods_asked_for_are_fitted(tiny, monkeypatch):
+    monkeypatch.setitem(stitch.MAPS, "kernel", None)
+    call(stitch, *pair(tiny), "--methods", "ridge")
+    assert {(row["method"], row["default"]) for row in rows("scores.csv")} == {("ridge", "0")}
+
+
+def test_one_command_records_its_anchors_and_prints_the_baselines(capsys):
+    red, green = PRETRAINED / "carracing_red", PRETRAINED / "carracing_green"
+    call(stitch, "--encoders", red, "--controllers", green, "--baselines", "--episodes", 2, "--max-steps", 100)
+    out = capsys.readouterr().out
+    own, naive, stitched, control = (line for line in out.splitlines() if "2 of 2 episodes cut short" in line)
+    assert f"anchors, driven by {green}" in out
+    scores = list(means().values())
+    assert scores[0] > 250
+    assert scores[1] < 0.5 * scores[0] < scores[2]
+    assert all(f" {name} " in line for name, line in {"own": own, "naive": naive, "untrained": control}.items())
+    assert f" {scores[2] / scores[0]:.0%} " in stitched
+    assert {row["map_parameters"] for row in rows("scores.csv")} <= {"0", str(288 * 289), str(2336 * 290 + 2337 * 288)}
+    assert "whole agent has 94," in out
+    assert rows("scores.csv")[-1]["encoder"] == "untrained:red"
+
+
+def test_agreement_and_its_chance_level_are_counted_on_the_held_out_anchors(tiny):
+    red, green = (stitch.load_agent(PRETRAINED / f"carracing_{name}") for name in ("red", "green"))
+    call(collect_anchors, "--drivers", green.name, "--encoders", red.name, "--num-anchors", 300, "--steps", 500)
+    joined = stitch.stitch(red, green, "anchors/anchors.npz", "ridge")
+    file = np.load("anchors/anchors.npz")
+    held = file["episode"] == list(dict.fromkeys(file["episode"]))[1]  # the second of five
+    wanted = [green.act(frames) for frames in file["frames_0"][held]]
+    taken = [joined.act(frames) for frames in file["frames_1"][held]]
+    assert joined.joint.agreement == pytest.approx(np.mean(np.equal(taken, wanted)))
+    assert joined.joint.chance == pytest.approx(np.bincount(wanted).max() / len(wanted))
+    assert 0.5 < joined.joint.agreement < 1
+
+
+def test_the_untrained_control_keeps_nothing_of_the_training():
+    green = stitch.load_agent(PRETRAINED / "carracing_green")
+    before = green.weights_hash
+    first, second = (stitch.untrained(green, "red", seed).network.encoder for seed in (0, 1))
+    for trained, fresh, other in zip(
+        *(one.parameters() for one in (green.network.encoder, first, second)), strict=True
+    ):
+        if trained.ndim == 1:
+            assert not fresh.any()
+        else:
+            assert abs(torch.cosine_similarity(trained.flatten(), fresh.flatten(), 0)) < 0.15
+            assert not torch.equal(fresh, other)
+    assert green.weights_hash == before
+
+
+@pytest.mark.parametrize(("game", "floor"), [("boxing", 8), ("breakout", 8)])
+@pytest.mark.parametrize("visual", ["plain", "green"])
+def test_the_pretrained_boxing_and_breakout_agents_score_from_the_start(game, visual, floor):
+    call(stitch, "--controllers", PRETRAINED / f"{game}_{visual}", "--episodes", 1, "--max-steps", 500)
+    assert float(rows("scores.csv")[0]["score"]) >= floor, "random play scores under 4"
 
 
 def test_anchors_are_held_out_by_whole_episodes(tiny):
-    held_out, episodes = stitch.Anchors(tiny / "anchors.npz").held_out.numpy(), np.load(tiny / "anchors.npz")["episode"]
+    episodes = np.load(tiny / "anchors.npz")["episode"]
+    pairs = stitch.split(*[torch.arange(len(episodes))] * 2, episodes)
+    held_out = np.isin(range(len(episodes)), pairs.held_x)
+    assert pairs.x.tolist() == np.flatnonzero(~held_out).tolist()
     assert 0.1 < held_out.mean() < 0.4
     assert not set(episodes[held_out]) & set(episodes[~held_out])
 
@@ -116,17 +177,15 @@ def test_a_relative_controller_keeps_its_kind_of_head_under_an_encoder_of_the_ot
     call(ppo_carracing, *TINY, *relative, "--decorrelate", "--seed", 5, "--run-dir", "discounting")
     encoder, controller = (name if name == "discounting" else str(tiny / name) for name in (encoder, controller))
     call(stitch, "--encoders", encoder, "--controllers", controller, *BRIEF, "--save-agent", "joined")
-    joined = stitch.load_agent("joined", [], torch.device("cpu"))  # which also checks the logits that were saved
-    assert joined.agent.head.decorrelate == (controller == "discounting")
+    joined = stitch.load_agent("joined")  # which also checks the logits that were saved
+    assert joined.network.head.decorrelate == (controller == "discounting")
 
 
 @pytest.mark.parametrize("method", ["naive", "svd", "tuned"])
 def test_a_saved_stitched_agent_is_an_ordinary_agent(tiny, method):
     call(stitch, *pair(tiny), "--methods", method, "--actions", "sampled", "--save-agent", "joined")
-    call(
-        stitch, "--encoders", "joined", "--controllers", "joined", *BRIEF, "--actions", "sampled", "--out", "again.csv"
-    )
-    same = ("encoder_visual", "encoder_seed", "controller_seed", "score", "ending")
+    call(stitch, "--encoders", "joined", *BRIEF, "--actions", "sampled", "--out", "again.csv")
+    same = ("encoder_visual", "controller_visual", "encoder_seed", "controller_seed", "score", "ending")
     assert [[row[name] for name in same] for row in rows("again.csv")] == [
         [row[name] for name in same] for row in rows("scores.csv")
     ]
@@ -150,35 +209,10 @@ def test_the_papers_network_trains_and_stitches_frame_by_frame(tiny):
     paper = ("--preset", "paper", "--size", 44, "--frame-skip", 8)
     call(collect_anchors, *paper, "--visuals", "green", "red", "--num-anchors", 40, "--steps", 50, "--out", "a.npz")
     call(ppo_carracing, *TINY, *paper, "--run-dir", "green")
-    call(
-        ppo_carracing,
-        *TINY,
-        *paper,
-        "--visual",
-        "red",
-        "--head",
-        "relative",
-        "--anchors",
-        "a.npz",
-        "--num-anchors",
-        9,
-        "--run-dir",
-        "red",
-    )
-    call(
-        stitch,
-        "--encoders",
-        "green",
-        "--controllers",
-        "red",
-        "--anchors",
-        "a.npz",
-        *BRIEF,
-        "--methods",
-        "svd",
-        "--save-agent",
-        "a.pt",
-    )
+    relative = ("--head", "relative", "--anchors", "a.npz", "--num-anchors", 9)
+    call(ppo_carracing, *TINY, *paper, "--visual", "red", *relative, "--run-dir", "red")
+    flags = ("--anchors", "a.npz", *BRIEF, "--methods", "svd", "--save-agent", "a.pt")
+    call(stitch, "--encoders", "green", "--controllers", "red", *flags)
     assert torch.load("a.pt")["weights"]["bridge.0.weight"].shape == (256, 256), "one frame's latent, not four"
 
 
@@ -191,20 +225,9 @@ def test_a_pooled_boxer_is_saved_whole_and_stitches():
 
 
 def test_screening_and_the_untrained_control_need_no_play(tiny, monkeypatch):
-    monkeypatch.setattr(envs.Setup, "make", lambda self: None)
-    call(
-        stitch,
-        *pair(tiny),
-        "--encoders",
-        "untrained:Green",
-        "--episodes",
-        0,
-        "--methods",
-        "ridge",
-        "--num-anchors",
-        40,
-        120,
-    )
+    monkeypatch.setattr(envs.Setup, "make", lambda self: io.StringIO())
+    flags = ("--episodes", 0, "--methods", "ridge", "--num-anchors", 40, 120)
+    call(stitch, *pair(tiny), "--encoders", "untrained:Green", *flags)
     assert [(row["encoder"], row["num_anchors"], row["score"]) for row in rows("scores.csv")] == [
         ("untrained:green", count, "") for count in ("40", "120")
     ]
@@ -227,7 +250,6 @@ def test_scores_under_a_picture_are_played_again_once_it_changes():
     run = PRETRAINED / "pong_plain"
     for level, total in ((10, 1), (10, 1), (200, 2)):
         cv2.imwrite("wall.png", np.full((8, 8, 3), level, np.uint8))
-        envs.backgrounds.load_clips.cache_clear()  # as in a new process
         call(stitch, "--encoders", run, "--controllers", run, "--play-visuals", "wall.png", *BRIEF, "--episodes", 1)
         assert len(rows("scores.csv")) == total
 
@@ -256,13 +278,7 @@ class TestPairsThatCannotWork:
         call(collect_anchors, *suggested(message))
         call(stitch, *flags)
 
-    def test_no_anchors(self, tiny):
-        flags = (*pair(tiny), "--anchors", "None")
-        fix = suggested(refusal(stitch, *flags))
-        call(collect_anchors, *fix, "--num-anchors", 30, "--steps", 40)
-        call(stitch, *flags, "--anchors", fix[-1])
-
-    def test_other_preprocessing(self, tiny):
+    def test_another_frame_skip(self, tiny):
         message = refusal(stitch, *pair(tiny, PRETRAINED / "carracing_green"))
         assert ppo_carracing.parse_args(suggested(message)).frame_skip == 8
 
@@ -278,62 +294,3 @@ class TestPairsThatCannotWork:
         call(ppo_carracing, *TINY, *suggested(refusal(stitch, *flags)), "--run-dir", "mended")
         call(stitch, *flags, "--encoders", "mended")
         assert "absolute head" in refusal(stitch, *pair(tiny), "--methods", "relative")
-
-
-class TestTheScoresFile:
-    @pytest.fixture
-    def played(self, monkeypatch):
-        seeds, play = [], envs.play
-        monkeypatch.setattr(
-            envs, "play", lambda setup, policy, new, *rest: play(setup, policy, seeds.extend(new) or new, *rest)
-        )
-        return seeds
-
-    def test_finished_rows_are_kept_and_not_played_again(self, tiny, played):
-        call(stitch, *pair(tiny))
-        before = Path("scores.csv").read_text()
-        call(stitch, *pair(tiny), "--episodes", 3, "--encoders", f"{tiny}/green/agent.pt")
-        assert played == [1, 2, 3]
-        assert Path("scores.csv").read_text().startswith(before)
-
-    @pytest.mark.parametrize(
-        "change", [("--actions", "sampled"), ("--num-anchors", 100), ("--svd-scaling", "center"), ("--max-steps", 5)]
-    )
-    def test_other_settings_are_played_again(self, tiny, played, change):
-        call(stitch, *pair(tiny), "--methods", "svd")
-        call(stitch, *pair(tiny), "--methods", "svd", *change)
-        assert played == [1, 2, 1, 2]
-
-    def test_other_weights_or_anchors_at_the_same_path_are_played_again(self, tiny, played):
-        shutil.copytree(tiny, "copy")
-        call(stitch, *pair(Path("copy")))
-        shutil.copy(tiny / "green_relative/agent.pt", "copy/green")
-        call(stitch, *pair(Path("copy")))
-        Path("copy/anchors.npz").unlink()
-        sizes = ("--frame-skip", 8, "--num-anchors", 120, "--steps", 121)
-        call(collect_anchors, "--visuals", "green", "red", *sizes, "--out", "copy/anchors.npz")
-        call(stitch, *pair(Path("copy")))
-        assert played == [1, 2] * 3
-
-    def test_a_spreadsheets_copy_continues_with_its_own_columns(self, tiny, played):
-        call(stitch, *pair(tiny))
-        first = [{"note": "mine"} | row for row in rows("scores.csv")]
-        with open("scores.csv", "w", newline="", encoding="utf-8-sig") as file:
-            writer = csv.DictWriter(file, first[0], quoting=csv.QUOTE_ALL)
-            writer.writeheader()
-            writer.writerows(first)
-            file.truncate(file.tell() - 2)  # no line end at the last row
-        call(stitch, *pair(tiny), "--episodes", 3)
-        assert played == [1, 2, 3]
-        assert rows("scores.csv")[:2] == first
-        assert rows("scores.csv")[2]["episode_seed"] == "3"
-
-    def test_someone_elses_file_is_left_alone(self, tiny):
-        Path("scores.csv").write_text("name;mark\nx;1")
-        assert "--out" in refusal(stitch, *pair(tiny))
-        assert Path("scores.csv").read_text() == "name;mark\nx;1"
-
-    def test_a_name_never_becomes_a_formula(self, tiny):
-        shutil.copytree(tiny / "green", '=SUM(1;"2")')
-        call(stitch, *pair(tiny), "--encoders", '=SUM(1;"2")')
-        assert rows("scores.csv")[0]["encoder"] == './=SUM(1;"2")'

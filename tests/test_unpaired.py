@@ -1,6 +1,8 @@
 """Stitching from two agents' separate play."""
 
+import io
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -38,9 +40,15 @@ def test_each_agent_plays_alone_under_its_own_look_on_seeds_of_its_own(tiny):
 
 
 def test_the_map_comes_from_the_recordings_alone(tiny, monkeypatch):
-    file, encode, seen = record(tiny / "green", tiny / "red"), stitch.encode, {}
-    monkeypatch.setattr(envs.Setup, "make", lambda self: None)  # no simulator
-    monkeypatch.setattr(stitch, "encode", lambda one, frames: encode(one, seen.setdefault(one.setup.visual, frames)))
+    file, latents, seen = record(tiny / "green", tiny / "red"), stitch.Player.latents, {}
+
+    def spy(player, frames):
+        if len(frames) > 1:
+            seen[player.setup.visual] = frames
+        return latents(player, frames)
+
+    monkeypatch.setattr(envs.Setup, "make", lambda self: io.StringIO())  # no simulator
+    monkeypatch.setattr(stitch.Player, "latents", spy)
     pair = ("--encoders", tiny / "green", "--controllers", tiny / "red")
     call(stitch, *pair, "--anchors", "alone.npz", *SCREEN)
     assert np.array_equal(seen["green"], file["frames_0"])
@@ -59,8 +67,8 @@ def test_it_records_for_itself_and_paired_anchors_only_judge_it(tiny):
 
 
 def test_surroundings_by_hand_stop_at_an_episodes_ends():
-    play = stitch.Play(torch.zeros(4, 1), np.array([0, 1, 1, 0]), np.array([1.0, 2, -100, 8]), np.array([0, 0, 0, 1]))
-    second = play.surroundings(buttons=2, pace=1)[1]
+    play = stitch.Play(torch.zeros(4, 1), np.eye(2)[[0, 1, 1, 0]], np.array([1.0, 2, -100, 8]), np.array([0, 0, 0, 1]))
+    second = play.surroundings(pace=1)[1]
     assert second[[0, 1, 2]].tolist() == [[0, 1, 2], [0.5, 0.5, 1.5], [0.25, 0.25, 0.75]], "1, 2 and 4 steps back"
     assert second[[5, 6]].tolist() == [[0, 1, -20], [0, 0.5, -10]], "1 and 2 steps on"
 
@@ -74,7 +82,7 @@ def test_pretrained_cars_drive_with_no_pairs():
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (("--methods", "ridge"), "needs paired --anchors"),
+        (("--methods", "ridge"), "holds no pairs"),
         (("--encoders", "untrained:red"), "no agent to play alone"),
         (("--num-anchors", 101), "cannot take 101"),
     ],
@@ -83,6 +91,16 @@ def test_what_a_recording_cannot_serve_is_refused(tiny, flags, words):
     record(tiny / "green", tiny / "red")
     pair = ("--encoders", tiny / "green", "--controllers", tiny / "red", "--anchors", "alone.npz")
     assert words in refusal(stitch, *pair, *flags)
+
+
+def test_agents_that_play_alone_obey_the_games_flags():
+    def buttons(*flags):
+        Path("alone.npz").unlink(missing_ok=True)
+        call(collect_anchors, *flags, "--drivers", PRETRAINED / "pong_plain", "--pairing", "none", *few)
+        return np.load("alone.npz")["buttons_0"]
+
+    few = ("--num-anchors", 300, "--out", "alone.npz")
+    assert not np.array_equal(buttons(), buttons("--sticky-actions", 0.9))
 
 
 def test_a_recording_is_no_anchor_set(tiny):

@@ -4,9 +4,11 @@ import json
 import os
 import struct
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 import wandb
 import yaml
 from conftest import ROOT, TINY, call, finish, rows, start
@@ -50,7 +52,7 @@ def test_every_value_of_a_shipped_sweep_reaches_its_script(path):
 
 def test_collect_anchors_takes_a_sweeps_arguments():
     values = {"visuals": ["green", "red"], "num_anchors": 8000.0, "crop": False, "add": False, "steps": None}
-    args = collect_anchors.parse_flags(create_sweep_command_args(sent(values))["args"], {})
+    args = collect_anchors.parse_args(create_sweep_command_args(sent(values))["args"])
     assert {name: getattr(args, name) for name in values} == values
 
 
@@ -78,7 +80,9 @@ def history():
 
 
 def test_wandbs_agent_runs_a_trial_and_a_finished_one_logs_its_stored_score(monkeypatch):
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    Path(".venv").symlink_to(sys.prefix)
+    monkeypatch.setenv("PATH", os.defpath)  # no environment is activated
+    command = yaml.safe_load((ROOT / "sweeps/hyperparameters.yaml").read_text())["command"]
     monkeypatch.setattr(os, "environ", os.environ.copy() | {"WANDB_SWEEP_ID": "sweep1"})  # the agent writes to it
     values = dict(
         num_envs=2,
@@ -93,6 +97,7 @@ def test_wandbs_agent_runs_a_trial_and_a_finished_one_logs_its_stored_score(monk
 
     def trial(run_id):
         agent = Agent(api=None, queue=None, sweep_id="sweep1")
+        agent._sweep_command = command
         agent._command_run({"run_id": run_id, "program": str(ROOT / "ppo_carracing.py"), **sent(values)})
         assert agent._run_processes[run_id].wait() == 0
 
@@ -120,6 +125,33 @@ def test_a_resumed_run_continues_its_curve(monkeypatch):
     finish(start("ppo_carracing.py", *flags))
     assert [step["global_step"] for step in history()] == [16, 32, 48, 64]
     assert len({path.name for path in Path("wandb").glob("offline-run-*/*.wandb")}) == 1, "one run id"
+
+
+def test_wandbs_own_variables_are_obeyed_in_a_thread(monkeypatch):
+    for name, value in {"PROJECT": "theirs", "NAME": "first_try", "RUN_ID": "abc123"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    with ThreadPoolExecutor() as pool:  # as `wandb.agent(function=...)` runs it
+        pool.submit(call, ppo_carracing, *TINY, "--track").result()
+    [started] = [record.run for record in records() if record.HasField("run")]
+    assert (started.project, started.display_name, started.run_id) == ("theirs", "first_try", "abc123")
+
+
+def test_a_run_that_was_deleted_in_wandb_resumes_under_a_new_id(monkeypatch):
+    flags = (*TINY, "--track", "--run-dir", "run")
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(ppo_carracing, "evaluate", lambda *_: sys.exit(1))
+        call(ppo_carracing, *flags)
+    deleted, init = torch.load("run/checkpoint.pt")["run_id"], wandb.init
+
+    def refusing_init(**options):
+        if options["id"] == deleted:
+            raise wandb.errors.CommError("timed out")
+        return init(**options)
+
+    monkeypatch.setattr(wandb, "init", refusing_init)
+    call(ppo_carracing, *flags)
+    assert torch.load("run/agent.pt")["run_id"] not in (deleted, None)
+    assert [step["global_step"] for step in history()] == [16, 32]
 
 
 def test_stitching_logs_a_table_and_the_sweeps_metric(tiny):

@@ -1,0 +1,104 @@
+"""What the first release stored, and a trainer copied from it. format_1/make.sh made the samples."""
+
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import ROOT, TINY, call, refusal, rows, weights
+
+import collect_anchors
+import envs
+import ppo_atari
+import ppo_carracing
+import stitch_eval
+
+CAR = (*TINY, "--size", 32)
+PLAY = ("--episodes", 2, "--max-steps", 40, "--actions", "sampled", "--device", "cpu")
+RESULT = ("encoder", "controller", "method", "episode_seed", "score", "length", "ending")
+
+
+@pytest.fixture(autouse=True)
+def samples(in_an_empty_folder):
+    shutil.copytree(ROOT / "tests/format_1", ".", dirs_exist_ok=True)
+
+
+def results(some_rows):
+    return sorted(tuple(row[name] for name in RESULT) for row in some_rows)
+
+
+@pytest.mark.parametrize("name", ["absolute", "relative", "stitched"])
+def test_an_agent_opens_whole(name):
+    loaded = stitch_eval.load_agent(name).network.state_dict()
+    torch.testing.assert_close(dict(loaded), weights(name), rtol=0, atol=0)
+
+
+def test_agents_and_anchors_score_as_they_did_and_the_scores_file_keeps_every_cell():
+    stored = rows("scores.csv")
+    agents = ("absolute", "relative")
+    maps = ("--anchors", "paired.npz", "--methods", "naive", "ridge")
+    call(stitch_eval, "--encoders", *agents, "--controllers", *agents, *maps, *PLAY)
+    pair = ("--encoders", "relative", "--controllers", "absolute", *PLAY)
+    call(stitch_eval, *pair, "--anchors", "paired.npz", "--methods", "kernel", "--kernel-features", 16)
+    call(stitch_eval, *pair, "--anchors", "unpaired.npz")
+
+    kept, played = rows("scores.csv")[: len(stored)], rows("scores.csv")[len(stored) :]
+    assert [{name: row[name] for name in stored[0]} for row in kept] == stored
+    assert results(played) == results(stored)
+    by_kernel = sorted((int(row["episode_seed"]), float(row["score"])) for row in stored if row["method"] == "kernel")
+    assert stitch_eval.load_agent("stitched").evaluate(2, sampled=True, max_steps=40) == [x for _, x in by_kernel]
+
+
+def test_a_finished_run_is_known_by_its_settings(capsys):
+    relative = ("--visual", "red", "--seed", 2, "--head", "relative", "--anchors", "paired.npz", "--num-anchors", 16)
+    call(ppo_carracing, *CAR, "--run-dir", "absolute")
+    call(ppo_carracing, *CAR, *relative, "--run-dir", "relative")
+    assert capsys.readouterr().out.count("already finished") == 2
+    assert "differs in decorrelate" in refusal(ppo_carracing, *CAR, *relative, "--decorrelate", "--run-dir", "relative")
+    assert "differs in freeze" in refusal(ppo_carracing, *CAR, "--freeze", "encoder", "--run-dir", "absolute")
+
+
+@pytest.mark.parametrize(
+    ("script", "run", "flags"),
+    [
+        (ppo_carracing, "unfinished_carracing", CAR),
+        (ppo_atari, "unfinished_atari", (*TINY, "--size", 24, "--env-id", "Breakout")),
+    ],
+)
+def test_a_checkpoint_resumes_with_its_weights_optimisers_and_curve(script, run, flags, monkeypatch):
+    stored, curve, train = torch.load(f"{run}/checkpoint.pt"), rows(f"{run}/metrics.csv"), script.train
+
+    def checked_train(args, run, agent, optimizers, anchors):
+        torch.testing.assert_close(dict(agent.state_dict()), stored["weights"], rtol=0, atol=0)
+        for optimizer, state in zip(optimizers, stored["optimizers"], strict=True):
+            torch.testing.assert_close(optimizer.state_dict()["state"], state["state"], rtol=0, atol=0)
+        train(args, run, agent, optimizers, anchors)
+
+    monkeypatch.setattr(script, "train", checked_train)
+    call(script, *flags, "--total-timesteps", 1600, "--eval-every", 0, "--run-dir", run)
+    assert rows(f"{run}/metrics.csv")[: len(curve)] == curve
+    assert [int(row["global_step"]) for row in rows(f"{run}/metrics.csv")] == list(range(16, 1601, 16))
+
+
+def test_an_anchor_set_takes_another_view_and_keeps_all_that_it_had():
+    stored = dict(np.load("paired.npz"))
+    same = ("--visuals", "blue", "--size", 32, "--frame-skip", 8, "--num-anchors", 60, "--steps", 100)
+    call(collect_anchors, *same, "--out", "fresh.npz")
+    call(collect_anchors, "--add", "--visuals", "blue", "--out", "paired.npz")
+    now = np.load("paired.npz")
+    assert all(np.array_equal(now[name], stored[name]) for name in stored if name != "meta")
+    assert np.array_equal(now["frames_2"], np.load("fresh.npz")["frames_0"])
+    assert envs.Anchors.read("paired.npz").id == envs.Anchors.read("fresh.npz").id
+
+
+@pytest.mark.parametrize(("script", "game"), [(ppo_carracing, ()), (ppo_atari, ("--env-id", "Breakout"))])
+def test_a_copied_trainer_still_trains_on_new_anchors_to_the_weights_that_todays_gives(script, game):
+    copy = Path(zipfile.ZipFile("trainers.zip").extract(f"{script.__name__}.py", "old")).rename("old/copy_of_it.py")
+    call(collect_anchors, *game, "--frame-skip", 8, "--num-anchors", 20, "--steps", 30, "--out", "new.npz")
+    flags = (*TINY, *game, "--head", "relative", "--anchors", "new.npz", "--num-anchors", 16, "--capture-video")
+    call(stitch_eval.load_script(copy), *flags, "--num-workers", 2, "--run-dir", "then")
+    call(script, *flags, "--run-dir", "now")
+    torch.testing.assert_close(weights("then"), weights("now"), rtol=0, atol=0)
+    call(stitch_eval, "--encoders", "then", *PLAY, "--out", "then.csv")
