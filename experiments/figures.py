@@ -58,7 +58,7 @@ def drive(agent: Player, seed: int, replay: Lap | None = None) -> Lap:
 
 
 def paths(agents: dict[str, Player], seed: int) -> Any:
-    figure = compare.new_figure(9, 4.6)
+    figure = compare.new_figure(9, 2.9)
     for ax, (title, agent) in zip(figure.subplots(1, 2), agents.items(), strict=True):
         lap = drive(agent, seed)
         ax.add_collection(PolyCollection(lap.road, color="0.4"))

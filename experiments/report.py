@@ -248,7 +248,7 @@ def training_curves(game: Game) -> Any:
                 lines[f"{head} head"] = compare.draw_curve(ax, scores, color=f"C{index}", marker="o", markersize=3)
                 summaries.append(Summary(0, 0, 0, len(runs)))
         ax.set(title=jobs[0].variation.name, xlabel="steps")
-        ax.xaxis.set_major_formatter(EngFormatter())
+        ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     figure.supylabel("score")
     title = f"Dots: validation scores. Thin lines: training returns.\nBands: {compare.caption(summaries)}."
     figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=2, title=title, frameon=False)

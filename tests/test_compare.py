@@ -113,7 +113,7 @@ def test_a_band_ends_with_the_shortest_run():
 
 def test_runs_whose_config_names_no_script_and_that_have_no_curve(arms):
     table = arms(PRETRAINED / "boxing_plain", PRETRAINED / "carracing_green")
-    assert [name.partition(",")[0] for name in table] == ["script=ppo_atari", "script=ppo_carracing"]
+    assert list(table) == ["BoxingNoFrameskip-v4: ppo_atari", "CarRacing-v3: ppo_carracing"]
     last = rows(PRETRAINED / "carracing_green/metrics.csv")[-1]
     assert [float(row["mean"]) for row in table.values()] == pytest.approx([87.75, float(last["eval/score"])])
 

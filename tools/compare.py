@@ -52,7 +52,7 @@ SCORE_SETTINGS = (
     "env_id", "encoder_visual", "controller_visual", "controller_task",
     "play_visual", "head", "actions", "renderer", "sticky_actions", "background", "max_steps",
 )  # fmt: skip
-LEADING = ("script", "encoder", "method", "env_id", "visual", "task", "head")  # always in a name, if they differ
+LEADING = ("script", "encoder", "method", "visual", "task", "head")  # always in a name, if they differ
 # Where one of these is blank, it does not apply or was not recorded.
 OPTIONAL_SETTINGS = ("encoder_script", "controller_script", "method", "num_anchors", "svd_scaling", "kernel_features")
 
@@ -121,6 +121,10 @@ class Arm:
     curves: list[dict[str, Curve]] | None = None  # each run's; None for scores
     name: str = ""
     other_settings: str = ""  # those that differ too, and that its name had no room for
+
+    @property
+    def game(self) -> str:
+        return self.settings.get("env_id", "")
 
 
 def name_arms(arms: list[Arm]) -> None:
@@ -384,7 +388,7 @@ def caption(summaries: Iterable[Summary]) -> str:
 def curves_figure(arms: list[Arm]) -> Any:
     from matplotlib.ticker import EngFormatter
 
-    games = grouped(arms, lambda arm: arm.settings.get("env_id"))
+    games = grouped(arms, lambda arm: arm.game)
     figure = new_figure(10, 3.6 * len(games) + 0.25 * len(arms) + 0.3)
     lines = {}
     for axes, game in zip(figure.subplots(len(games), 2, squeeze=False), games, strict=True):
@@ -400,8 +404,8 @@ def curves_figure(arms: list[Arm]) -> Any:
                     width = max(max(curve) for curve in curves) / 50
                     curves = [smoothed(curve, width) for curve in curves]
                 lines[arm.name] = draw_curve(ax, curves, **style)
-            ax.set(title=game[0].settings.get("env_id"), xlabel="steps", ylabel=title)
-            ax.xaxis.set_major_formatter(EngFormatter())
+            ax.set(title=game[0].game, xlabel="steps", ylabel=title)
+            ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     bands = caption(Summary(0, 0, 0, len(arm.curves or ())) for arm in arms)
     figure.legend(lines.values(), lines.keys(), loc="outside lower center", title=f"Bands: {bands}", frameon=False)
     return figure
@@ -413,7 +417,7 @@ def arm_style(index: int) -> dict[str, Any]:
 
 def bars_figure(arms: list[Arm]) -> Any:
     scored = {index: arm.summary for index, arm in enumerate(arms) if arm.summary}
-    panels = grouped(scored, lambda index: (arms[index].settings.get("env_id"), arms[index].curves is None))
+    panels = grouped(scored, lambda index: (arms[index].game, arms[index].curves is None))
     labels = {index: textwrap.fill(arms[index].name, 48) for index in scored}
     for index in scored:
         if arms[index].measured_on.endswith(", unfinished"):
@@ -426,7 +430,7 @@ def bars_figure(arms: list[Arm]) -> Any:
         colours = [arm_style(index)["color"] for index in panel]
         draw_bars(ax, range(len(panel)), [scored[index] for index in panel], color=colours, height=0.7)
         ax.set_yticks(range(len(panel)), [labels[index] for index in panel])
-        ax.set(title=first.settings.get("env_id"), xlabel="score" if first.curves is None else "validation score")
+        ax.set(title=first.game, xlabel="score" if first.curves is None else "validation score")
         ax.invert_yaxis()
     figure.supxlabel(f"Whiskers: {caption(scored.values())}", fontsize="medium")
     return figure
@@ -481,7 +485,7 @@ def csv_table(arms: list[Arm]) -> str:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(COLUMNS)
     for arm in arms:
-        texts = [arm.name, arm.settings.get("env_id", ""), arm.other_settings]
+        texts = [arm.name, arm.game, arm.other_settings]
         name, env_id, others = (
             f"'{text}" if text.startswith(tuple("=+-@\t\r")) else text for text in texts
         )  # no formula
@@ -544,8 +548,11 @@ def experiment(args: Args) -> None:
         raise Refusal(
             f"these make {len(arms)} arms, and {MAX_ARMS} is the limit: name fewer, or pool some with --ignore"
         )
-    name_arms(trained)
-    name_arms(played)
+    for alike in grouped(arms, lambda arm: (arm.game, arm.curves is None)):
+        name_arms(alike)
+    if len({arm.game for arm in arms}) > 1:
+        for arm in arms:
+            arm.name = f"{arm.game}: {arm.name}"
 
     rows = table_rows(arms)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
