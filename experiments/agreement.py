@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import collect_anchors
 import stitch_eval
-from envs import Refusal
+from envs import Refusal, read_scores
 from experiments.launchers import ROOT
 from tools import compare
 
@@ -62,7 +62,7 @@ def read_maps(path: Path) -> list[Map]:
         return row["env_id"], row["method"], not row["encoder"].startswith("untrained:"), int(count)
 
     maps = []
-    played = [row for row in stitch_eval.read_scores(path) if row["method"] in METHODS and row["episode_seed"]]
+    played = [row for row in read_scores(path) if row["method"] in METHODS and row["episode_seed"]]
     for rows in compare.grouped(played, cell):
         latest = {row["episode_seed"]: float(row["score"]) for row in rows}
         agreement, cka = (

@@ -11,6 +11,7 @@ from statistics import mean
 
 import pytest
 from conftest import PRETRAINED, ROOT, call, refusal, rows, start
+from PIL import Image
 
 import ppo_carracing
 from envs import Refusal
@@ -307,6 +308,31 @@ def test_lost_scores_are_found_again(finished, run, left):
     assert run(SMALL, "--only", SCORING[0]) == SCORING[:1]
     assert run(SMALL) == SCORING[1:]
     assert reported() == before
+
+
+def test_a_picture_is_known_by_its_content(run, left):
+    study = """
+    suite = "atari"
+    heads = ["absolute"]
+    methods = ["untrained"]
+    episodes = 1
+    num_anchors = 30
+    own_anchors = 0
+    train_flags = "--num-envs 1 --num-steps 8 --total-timesteps 8 --eval-episodes 1 --frame-skip 32 --num-workers 1"
+    anchor_flags = "--steps 50"
+    stitch_flags = "--max-steps 5 --kernel-features 8"
+    variations = [{ name = "forest", env_id = "Pong", visual = "a/Forest.png", play_visuals = ["a/Forest.png"] }]
+    """
+    Path("a").mkdir()
+    Image.new("RGB", (8, 8), "green").save("a/Forest.png")
+    everything = run(study)
+    assert rows("results/study/scores.csv")[0]["play_visual"] == "../../a/Forest.png"
+    Path("a").rename("b")
+    [game] = read_games(Path("results/study"))
+    assert game.grids("greedy")[0].cells and game.elsewhere(game.variations[0], "greedy").cells
+    assert not left(study.replace("a/", "b/"))
+    Image.new("RGB", (8, 8), "blue").save("b/Forest.png")
+    assert run(study.replace("a/", "b/")) == everything
 
 
 def test_a_pretrained_agent_stands_in_for_its_training(run):

@@ -25,7 +25,7 @@ import tyro
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # a checkout needs no install
 
 import stitch_eval
-from envs import Refusal, files
+from envs import Refusal, files, read_scores
 from envs.fingerprints import fingerprint
 
 Item = TypeVar("Item")
@@ -237,7 +237,7 @@ class Pair:
 
 def score_rows(path: Path) -> list[Settings]:
     """pandas writes whole numbers back as 1.0."""
-    rows = list(stitch_eval.read_scores(path))
+    rows = list(read_scores(path))
     for row in rows:
         row |= {name: row[name].removesuffix(".0") for name in WHOLE_NUMBERS if name in row}
     return rows
