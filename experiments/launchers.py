@@ -44,7 +44,8 @@ def visible_gpus() -> list[str]:
 
 class Local:
     def __init__(self, command: list[str], log: Path, gpu: str | None = None) -> None:
-        self.log, self.gpu = log, gpu
+        self.log = log
+        self.gpu = gpu
         self.started = time.monotonic()
         variables = os.environ | {"TQDM_DISABLE": "1", "PYTHONPATH": python_path()}
         if gpu is not None:

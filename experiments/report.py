@@ -158,7 +158,8 @@ def time_saved(game: Game) -> Iterator[str]:
     replicates = len({job.controller.seed for job in jobs})
     stitching = sum(game.ledger.seconds(job) or 0 for job in jobs) / replicates / 60
     anchors = (game.ledger.seconds(jobs.pop().needs[-1]) or 0) / 60
-    every, training = len(visuals) * sum(tasks.values()), sum(minutes.values())
+    every = len(visuals) * sum(tasks.values())
+    training = sum(minutes.values())
     yield "### Time saved\n"
     yield (
         f"Training all {len(visuals) * len(tasks)} combinations of a visual and a task would take {every:.1f} minutes, "
@@ -237,7 +238,8 @@ def training_curves(game: Game) -> Any:
     if not variations:
         return None
     figure, axes = panels(len(variations), 4, 3, 2.6, sharey=True)
-    lines, summaries = {}, []
+    lines = {}
+    summaries = []
     for ax, jobs in zip(axes, variations, strict=True):
         for index, head in enumerate(HEADS):
             runs = [curves[job] for job in jobs if job.head == head]

@@ -92,7 +92,9 @@ class Game:
     """One game's share of a study's results."""
 
     def __init__(self, study: Study, variations: list[Variation], jobs: list[Job], ledger: Ledger) -> None:
-        self.study, self.variations, self.ledger = study, variations, ledger
+        self.study = study
+        self.variations = variations
+        self.ledger = ledger
         self.name = self.title = variations[0].game_title
         self.trainings = [job for job in jobs if isinstance(job, Training) and job.variation in variations]
         scorings = [job for job in jobs if isinstance(job, Scoring) and job.controller.variation in variations]
@@ -173,6 +175,7 @@ def read_games(folder: Path) -> list[Game]:
     study = read_study(folder / "study.toml", to_run=False)
     runs = Path("runs", folder.resolve().name)
     plan = Plan(study, runs, read_code(folder))
-    jobs, ledger = plan.jobs(), Ledger(folder, runs)
+    jobs = plan.jobs()
+    ledger = Ledger(folder, runs)
     firsts = {one.game: one for one in study.variations}.values()
     return [Game(study, plan.same_game(one), jobs, ledger) for one in firsts]

@@ -170,7 +170,8 @@ def check_environment(suite: str, key: str, one: Variation, to_run: bool) -> Non
             raise Refusal(f"{one.env_id} is not in the {suite} suite: name a game that is")
     with blaming(f"{key}.task"):
         setup = envs.Setup.from_preset(one.env_id).under(task=one.task)
-    one.env_id, one.task = setup.env_id, setup.task
+    one.env_id = setup.env_id
+    one.task = setup.task
     with blaming(f"{key}.visual"):
         one.visual = spelled_visual(setup, one.visual, to_run)
     with blaming(f"{key}.play_visuals"):
@@ -178,7 +179,8 @@ def check_environment(suite: str, key: str, one: Variation, to_run: bool) -> Non
 
 
 def check_variation(study: Study, index: int, to_run: bool) -> None:
-    key, one = f"variations[{index}]", study.variations[index]
+    key = f"variations[{index}]"
+    one = study.variations[index]
     earlier = study.variations[:index]
     check_name(f"{key}.name", one.name)
     if one.name.lower() in [other.name.lower() for other in earlier]:

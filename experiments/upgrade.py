@@ -58,7 +58,8 @@ def finished_jobs(study: Study, tables: dict[str, list[Row]], folder: Path, runs
 def choose_default(rows: list[Row], is_atari: bool) -> None:
     """One pair's rows. The default was the best-agreeing map, and is now the smallest within the noise of that."""
     agreement = {row["method"]: float(row["action_agreement"]) for row in rows}
-    small, large = ["svd", "ridge"], ["kernel", "tuned"] if is_atari else ["kernel"]
+    small = ["svd", "ridge"]
+    large = ["kernel", "tuned"] if is_atari else ["kernel"]
     chosen = None
     if set(small + large) <= agreement.keys():
         best = max(agreement[method] for method in small + large)

@@ -14,7 +14,8 @@ class Workspace:
     """jobs.json says which job last worked under each name. Files that it does not list are left to the scripts."""
 
     def __init__(self, folder: Path, ledger: Ledger) -> None:
-        self.folder, self.ledger = folder, ledger
+        self.folder = folder
+        self.ledger = ledger
         self.path = folder / "jobs.json"
         try:
             self.holders: dict[str, Any] = dict(json.loads(self.path.read_bytes())) if self.path.exists() else {}
@@ -29,7 +30,8 @@ class Workspace:
         return {"fingerprint": earlier[-1] if is_another else job.fingerprint, "views": {}, "finished": False}
 
     def is_stale(self, job: Job) -> bool:
-        holder, views = self.holder(job), views_of(job)
+        holder = self.holder(job)
+        views = views_of(job)
         has_other_frames = any(views.get(name, code) != code for name, code in holder["views"].items())
         return holder["fingerprint"] != job.fingerprint or has_other_frames
 

@@ -131,6 +131,16 @@ def test_scores_from_before_and_after_an_edit_stay_apart(arms):
     assert {name: row["mean"] for name, row in arms("scores.csv").items()} == {"version=1": "15", "version=2": "55"}
 
 
+def test_other_episodes_are_pooled_only_for_the_same_agent_and_purpose(arms):
+    played = [(1, 10, "ha"), (2, 20, "ha"), (100_000, 70, "ha"), (3, 90, "hb")]
+    write_scores(*(episodes(1, [score], episode_seed=seed, agent_hash=agent) for seed, score, agent in played))
+    assert {name: row["mean"] for name, row in arms("scores.csv").items()} == {
+        "episodes=reported, version=1": "15",
+        "episodes=reported, version=2": "90",
+        "episodes=validation, version=1": "70",
+    }
+
+
 def test_scores_take_their_training_flags_from_the_run_folders(arms):
     for seed, rate in ((1, 0.001), (2, 0.001), (3, 0.01)):
         make_run(f"red_{seed}", seed, [0], learning_rate=rate)

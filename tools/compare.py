@@ -14,7 +14,7 @@ import sys
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,7 +25,7 @@ import tyro
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # a checkout needs no install
 
 import stitch_eval
-from envs import Refusal, files, read_scores
+from envs import VALIDATION_SEEDS, Refusal, files, read_scores
 from envs.fingerprints import fingerprint
 
 Item = TypeVar("Item")
@@ -180,10 +180,12 @@ def read_curves(path: Path) -> dict[str, Curve]:
 def read_run(folder: Path, ignore: set[str]) -> Run:
     try:
         config = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
-        seed, steps = int(config.pop("seed")), config["total_timesteps"]
+        seed = int(config.pop("seed"))
+        steps = config["total_timesteps"]
     except (ValueError, KeyError, TypeError, AttributeError):
         raise Refusal(f"{folder / 'config.json'} is not a trainer's: name only run folders and scores files") from None
-    metrics, agent = folder / "metrics.csv", folder / "agent.pt"
+    metrics = folder / "metrics.csv"
+    agent = folder / "agent.pt"
     curves = read_curves(metrics) if metrics.exists() else {name: {} for name in METRICS}
     if "script" not in config or not metrics.exists():  # then only the saved weights' file can tell
         for path in filter(Path.exists, [folder / "checkpoint.pt", agent]):
@@ -231,6 +233,7 @@ class Pair:
 
     settings: Settings
     seeds: tuple[str, str]  # the encoder's and the controller's
+    agent: str  # a hash of its weights and its env, if the file has one
     is_default: bool
     scores: dict[str, float]  # by episode
 
@@ -253,31 +256,38 @@ def training_settings(name: str, seed: str, file: Path, ignore: set[str]) -> Set
     return {"name": re.sub(r"[-_]?(s|seed)?\d+(_h?[0-9a-f]{8,})?$", "", Path(name).name)}
 
 
+def pair_settings(row: Settings, file: Path) -> Settings:
+    settings = {"encoder": "untrained" if row["encoder"].startswith("untrained:") else "trained"}
+    settings |= {key: row.get(key, "") for key in SCORE_SETTINGS}
+    settings |= {key: row[key] for key in OPTIONAL_SETTINGS if row.get(key)}
+    settings |= {key: files.portable(files.from_hint(row[key], file.parent)) for key in VISUALS}
+    if row["play_visual"] == row["encoder_visual"]:
+        del settings["play_visual"]
+    return settings | {"episodes": row["episodes"]}
+
+
 def read_pairs(path: Path, ignore: set[str]) -> list[Pair]:
     rows = [row for row in score_rows(path) if row["episode_seed"]]
+    for row in rows:
+        row["episodes"] = "validation" if float(row["episode_seed"]) >= VALIDATION_SEEDS.start else "reported"
     agents = {(row[side], row[f"{side}_seed"]) for row in rows for side in SIDES}
     trained = {agent: training_settings(*agent, path, ignore) for agent in agents}
-    columns = [*SIDES, "encoder_seed", "controller_seed", "agent_hash", "env_hash", *SCORE_SETTINGS, *OPTIONAL_SETTINGS]
+    columns = [*SIDES, "encoder_seed", "controller_seed", "agent_hash", "env_hash", "episodes"]
     pairs = []
-    for played in grouped(rows, lambda row: [row.get(key) for key in columns]):
+    for played in grouped(rows, lambda row: [row.get(key) for key in (*columns, *SCORE_SETTINGS, *OPTIONAL_SETTINGS)]):
         first = played[0]
-        settings = {"encoder": "untrained" if first["encoder"].startswith("untrained:") else "trained"}
-        settings |= {key: first.get(key, "") for key in SCORE_SETTINGS}
-        settings |= {key: first[key] for key in OPTIONAL_SETTINGS if first.get(key)}
-        settings |= {key: files.portable(files.from_hint(first[key], path.parent)) for key in VISUALS}
-        if first["play_visual"] == first["encoder_visual"]:
-            del settings["play_visual"]
+        settings = pair_settings(first, path)
         for side in SIDES:
-            settings = {
-                f"{side}_{key}": value for key, value in trained[first[side], first[f"{side}_seed"]].items()
-            } | settings
+            for key, value in trained[first[side], first[f"{side}_seed"]].items():
+                settings.setdefault(f"{side}_{key}", value)
         settings = {key: value for key, value in settings.items() if key not in ignore}
-        versions: list[dict[str, float]] = []
-        for row in played:
-            add_to_versions(versions, {row["episode_seed"]: float(row["score"])})
         seeds = first["encoder_seed"], first["controller_seed"]
         is_default = any(row["default"] == "1" for row in played)
-        pairs += [Pair(settings, seeds, is_default, scores) for scores in versions]
+        agent = first.get("agent_hash", "") + first.get("env_hash", "")
+        episodes = [
+            Pair(settings, seeds, agent, is_default, {row["episode_seed"]: float(row["score"])}) for row in played
+        ]
+        pairs += versions(episodes)
     return pairs
 
 
@@ -291,13 +301,18 @@ def merge_sides(pairs: list[Pair]) -> None:
                 del settings[theirs]
 
 
-def add_to_versions(versions: list[dict[str, float]], scores: dict[str, float]) -> None:
+def versions(twins: list[Pair]) -> list[Pair]:
     """An episode that stands twice counts once. With another score it is another version's, such as an edited map's."""
-    for version in versions:
-        if all(version.get(episode, score) == score for episode, score in scores.items()):
-            version.update(scores)
-            return
-    versions.append(dict(scores))
+    found: list[Pair] = []
+    for pair in twins:
+        for other in found:
+            shared = pair.scores.keys() & other.scores.keys()
+            if (shared or pair.agent == other.agent) and all(pair.scores[one] == other.scores[one] for one in shared):
+                other.scores |= pair.scores
+                break
+        else:
+            found.append(replace(pair, scores=dict(pair.scores)))
+    return found
 
 
 def with_defaults(pairs: list[Pair]) -> list[Pair]:
@@ -309,7 +324,7 @@ def with_defaults(pairs: list[Pair]) -> list[Pair]:
         return pairs
     asked = {pair.settings.get("method") for pair in pairs if not pair.is_default}
     kept = [pair for pair in pairs if pair.settings.get("method") in asked]
-    return kept + [Pair(pair.settings | {"method": "default"}, pair.seeds, True, pair.scores) for pair in chosen]
+    return kept + [replace(pair, settings=pair.settings | {"method": "default"}) for pair in chosen]
 
 
 def score_arms(pairs: list[Pair]) -> list[Arm]:
@@ -318,11 +333,8 @@ def score_arms(pairs: list[Pair]) -> list[Arm]:
     pairs = [pair for family in families for pair in with_defaults(family)]
     numbered = []
     for twins in grouped(pairs, lambda pair: (sorted(pair.settings.items()), pair.seeds)):
-        versions: list[dict[str, float]] = []
-        for pair in twins:
-            add_to_versions(versions, pair.scores)
-        for index, scores in enumerate(versions, 1):
-            numbered.append(Pair(twins[0].settings | {"version": str(index)}, twins[0].seeds, False, scores))
+        for index, pair in enumerate(versions(twins), 1):
+            numbered.append(replace(pair, settings=pair.settings | {"version": str(index)}))
     return [score_arm(alike) for alike in grouped(numbered, lambda pair: sorted(pair.settings.items()))]
 
 
