@@ -1,0 +1,260 @@
+"""Measure both ways of adapting on the agents in pretrained/, and print the tables of docs/adapting.md.
+
+    python experiments/adapting.py --parts colours changes sources distil any pictures
+    python experiments/adapting.py
+
+A part replaces its own file in results/. `distil` and `any` need scikit-image, for its sample photographs.
+"""
+
+import csv
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import cache, partial
+from itertools import groupby
+from pathlib import Path
+from statistics import mean
+from typing import Any, Literal
+
+import cv2
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import envs
+import stitch_eval
+from envs import Refusal, files, video
+from envs.changes import CHANGES
+from stitch_eval import Player
+from tools.distil import distil
+from tools.repaint import repaint
+
+ROOT = Path(__file__).resolve().parent.parent
+COLOURS = ("1e90ff", "ff69b4", "4b0082", "ffd700", "2f4f4f")  # nothing was tuned on these, or on the photographs
+PHOTOGRAPHS = ("astronaut", "coffee", "chelsea")
+CARS = ("carracing_green", "carracing_red", "carracing_blue_slow")
+GAMES = ("pong", "boxing", "breakout")
+EPISODES = {"carracing": 6, "pong": 2, "boxing": 2, "breakout": 3}  # under each colour or change
+COLUMNS = ("agent", "look", "method", "cpu_seconds", "episode_seed", "score")
+
+Row = dict[str, Any]
+Make = Callable[[], Player]
+
+
+@dataclass
+class Args:
+    parts: list[Literal["colours", "changes", "sources", "distil", "any", "pictures"]] = field(default_factory=list)
+    """what to measure or draw again; with none, only the tables are printed"""
+    results: Path = Path("results")
+    """the folder of adapting_PART.csv"""
+    images: Path = Path("docs/img")
+    """the folder of the pictures"""
+
+
+@cache
+def load(name: str) -> Player:
+    return stitch_eval.load_agent(ROOT / "pretrained" / name, device="cpu")
+
+
+@cache
+def own_score(name: str, seed: int) -> float:
+    return load(name).evaluate(1, seed)[0]
+
+
+def measure(name: str, look: str, seeds: range, methods: dict[str, Make]) -> Iterator[Row]:
+    """The agent's own score, and each method's on the same seeds. A method that refuses has no score."""
+    cell = {"agent": name, "look": look}
+    for seed in seeds:
+        yield cell | {"method": "own", "episode_seed": seed, "score": own_score(name, seed)}
+    for method, make in methods.items():
+        start = time.process_time()
+        try:
+            agent = make()
+        except Refusal as refusal:
+            print(name, look, method, refusal, flush=True)
+            yield cell | {"method": method}
+            continue
+        seconds = round(time.process_time() - start, 1)
+        scores = agent.evaluate(len(seeds), seeds.start)
+        print(name, look, method, f"{seconds} s", scores, flush=True)
+        for seed, score in zip(seeds, scores, strict=True):
+            yield cell | {"method": method, "cpu_seconds": seconds, "episode_seed": seed, "score": score}
+
+
+def seeds_of(name: str, place: int) -> range:
+    """Each look has episodes of its own, so that a mean over looks is also one over many tracks or games."""
+    count = EPISODES[name.partition("_")[0]]
+    return range(1 + place * count, 1 + (place + 1) * count)
+
+
+def repainted(name: str, look: str, visual: str, place: int) -> Iterator[Row]:
+    methods: dict[str, Make] = {
+        "unadapted": partial(load(name).under, visual),
+        "repaint": partial(repaint, load(name), visual),
+    }
+    return measure(name, look, seeds_of(name, place), methods)
+
+
+def colours(folder: Path) -> Iterator[Row]:
+    for name in (*CARS, *(f"{game}_{visual}" for game in GAMES for visual in ("plain", "green"))):
+        for place, colour in enumerate(COLOURS):
+            yield from repainted(name, colour, colour, place)
+
+
+def changes(folder: Path) -> Iterator[Row]:
+    for name in (*CARS, *(f"{game}_plain" for game in GAMES)):
+        for place, change in enumerate(CHANGES):
+            yield from repainted(name, change, f"{load(name).setup.visual}+{change}", place)
+
+
+def film_random_play(setup: envs.Setup, path: Path) -> Path:
+    """A compressed recording of the screen, as a user with no simulator might have."""
+    rng = np.random.default_rng(0)
+    pictures = []
+    with setup.make() as env:
+        for seed in envs.ANCHOR_SEEDS[-15:]:
+            env.reset(seed=seed)
+            for action in rng.integers(env.action_space.n, size=33).repeat(3):  # type: ignore[attr-defined]
+                env.step(action)
+                pictures.append(np.asarray(env.render()))
+    files.write_file(path, video.encode(pictures, pictures[0].shape, Fraction(15), path.suffix))
+    return path
+
+
+def on_implied_anchors(encoder: Player, controller: Player, path: Path) -> Player:
+    repaint(controller, encoder.setup.visual, save_anchors=path)
+    return stitch_eval.stitch(encoder, controller, path)
+
+
+def sources(folder: Path) -> Iterator[Row]:
+    """A recording in place of a simulator, and implied pairs in place of true ones."""
+    for name in ("carracing_green", "pong_plain"):
+        recording = film_random_play(load(name).setup.under(COLOURS[0]), folder / f"{name}.mp4")
+        from_video = partial(repaint, load(name), COLOURS[0], recording)
+        yield from measure(name, COLOURS[0], range(1, 7), {"repaint from a video": from_video})
+    for seen, name in (("pong_green", "pong_plain"), ("pong_plain", "pong_green")):
+        pair = load(seen), load(name)
+        methods: dict[str, Make] = {
+            "unpaired": partial(stitch_eval.stitch, *pair, method="unpaired"),
+            "implied anchors": partial(on_implied_anchors, *pair, folder / f"{name}.npz"),
+        }
+        yield from measure(name, f"encoder of {seen}", range(1, 7), methods)
+
+
+def sample(name: str) -> np.ndarray:
+    try:
+        from skimage import data
+    except ImportError:
+        raise Refusal("the photographs come from scikit-image: run pip install scikit-image") from None
+    return getattr(data, name)()
+
+
+def photograph(name: str, folder: Path) -> str:
+    path = folder / f"{name}.png"
+    cv2.imwrite(str(path), sample(name)[..., ::-1])
+    return str(path)
+
+
+def pan(name: str, folder: Path) -> str:
+    """A video that pans across a photograph and back, by a screen's width in seven seconds."""
+    wide = cv2.resize(sample(name), (1280, 840), interpolation=cv2.INTER_CUBIC)
+    lefts = np.linspace(0, 640, 7 * 60).astype(int)
+    pictures = (
+        cv2.resize(wide[:, x : x + 640], (160, 210), interpolation=cv2.INTER_AREA) for x in [*lefts, *lefts[::-1]]
+    )
+    path = folder / f"{name}.mp4"
+    files.write_file(path, video.encode(pictures, (210, 160, 3), Fraction(60), path.suffix))
+    return str(path)
+
+
+def distilled(folder: Path) -> Iterator[Row]:
+    cases = [(name, "far", "far", 15) for name in CARS]
+    for name in ("pong_plain", "pong_green"):
+        cases.append((name, "photograph", photograph("astronaut", folder), 6))
+        cases.append((name, "video", pan("coffee", folder), 6))
+    for name, look, visual, episodes in cases:
+        methods: dict[str, Make] = {
+            "unadapted": partial(load(name).under, visual),
+            "repaint": partial(repaint, load(name), visual),
+            "distil": partial(distil, load(name), visual),
+        }
+        yield from measure(name, look, range(1, 1 + episodes), methods)
+
+
+def any_look(folder: Path) -> Iterator[Row]:
+    """The stored agents, whose command.txt makes them."""
+    for place, colour in enumerate(COLOURS):
+        for name, stored in (("carracing_green", "carracing_any"), ("pong_plain", "pong_any")):
+            yield from measure(name, colour, seeds_of(name, place), {stored: partial(load(stored).under, colour)})
+    for picture in PHOTOGRAPHS:
+        for kind, make in (("photograph", photograph), ("video", pan)):
+            methods: dict[str, Make] = {"pong_any": partial(load("pong_any").under, make(picture, folder))}
+            yield from measure("pong_plain", f"{kind} of {picture}", range(1, 5), methods)
+
+
+PARTS = {"colours": colours, "changes": changes, "sources": sources, "distil": distilled, "any": any_look}
+
+
+def draw(images: Path) -> None:
+    agent = load("carracing_green")
+    adapted = repaint(agent, "4b0082", sheet=images / "repainted.png")
+    panels = []
+    for label, player in {"as trained": agent, "a new look": agent.under("4b0082"), "repainted": adapted}.items():
+        [episode] = player.play([1], sampled=None, max_steps=100)
+        panels.append((label, player.setup, episode))
+    envs.write_video(images / "adapting.gif", [panels])
+
+
+def print_table(rows: list[Row], pooled: bool) -> None:
+    """Mean scores, with a line for each agent and look, or pooled over its looks."""
+    methods = list(dict.fromkeys(row["method"] for row in rows))
+    print("| agent | look |", " | ".join(methods), "| longest fit |")
+    print("|---" * (len(methods) + 3) + "|")
+
+    def line_of(row: Row) -> tuple[str, str]:
+        return row["agent"], "five colours" if pooled and row["look"] in COLOURS else row["look"]
+
+    for (agent, look), group in groupby(sorted(rows, key=line_of), key=line_of):
+        line = list(group)
+        scores = defaultdict(list)
+        for row in line:
+            scores[row["method"]].append(row["score"])
+        cells = [summary(scores[method]) for method in methods]
+        seconds = max(float(row["cpu_seconds"] or 0) for row in line)
+        print(f"| `{agent}` | {look} |", " | ".join(cells), f"| {seconds:.0f} s |")
+
+
+def summary(scores: list[str]) -> str:
+    played = [float(score) for score in scores if score]
+    if not played:
+        return "refused" if scores else ""
+    refusals = f" ({scores.count('')} refused)" if "" in scores else ""
+    return f"{mean(played):.1f}{refusals}"
+
+
+def experiment(args: Args) -> None:
+    envs.keep_freed_memory()
+    for part in args.parts:
+        if part == "pictures":
+            draw(args.images)
+            continue
+        with tempfile.TemporaryDirectory() as folder, stitch_eval.torch_threads(1):
+            lines = [files.csv_line(row.get(name) for name in COLUMNS) for row in PARTS[part](Path(folder))]
+        files.write_file(args.results / f"adapting_{part}.csv", "".join([files.csv_line(COLUMNS), *lines]).encode())
+    for path in sorted(args.results.glob("adapting_*.csv")):
+        print(f"\n{path}\n")
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            print_table(list(csv.DictReader(file)), pooled=path.stem != "adapting_sources")
+
+
+def main(argv: list[str] | None = None) -> None:
+    words = sys.argv[1:] if argv is None else argv
+    stitch_eval.run_command(lambda: experiment(stitch_eval.parse_flags(Args, words, __doc__)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,149 @@
+"""Adapting with pairs: an encoder trained to make of a new look what the agent's own makes of the old one."""
+
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+from tqdm import trange
+
+import envs
+import stitch_eval
+from envs import Refusal
+from envs.gym_envs import shrink
+from ppo_atari import Muon
+from stitch_eval import Player
+
+from .fronts import checked_copy, frames_at_once, input_stage, repeatable, with_front
+
+PAIRS = 8000
+STEPS = 3000
+ANY_STEPS = 12_000
+
+
+def make_background(rng: np.random.Generator, side: int) -> np.ndarray:
+    """A flat colour, or shaded and overlapping shapes of every size, whose edges are like a photograph's."""
+    base = rng.uniform(0, 255, 3)
+    picture = np.full((side, side, 3), base, np.uint8)
+    if rng.random() < 0.2:
+        return picture
+    if rng.random() < 0.6:  # photographs are seldom vivid
+        base = 0.4 * base + 0.6 * rng.uniform(40, 180)
+    contrast = rng.uniform(5, 70)
+    vividness = rng.uniform(0, 0.5)
+    radii = side * np.minimum(0.018 / rng.random(int(np.exp(rng.uniform(2, 5.7)))), 0.45)
+    for radius in np.sort(radii)[::-1]:
+        colour = base + contrast * (rng.normal() + vividness * rng.normal(size=3))
+        axes = (int(2 * radius), int(radius * rng.random()) + 1)
+        cv2.ellipse(
+            picture, rng.integers(side, size=2).tolist(), axes, rng.uniform(0, 180), 0, 360, colour.tolist(), -1
+        )
+    shade = cv2.resize(rng.normal(0, contrast / 4, (6, 6, 3)), (side, side), interpolation=cv2.INTER_CUBIC)
+    return cv2.GaussianBlur((picture + shade).clip(0, 255).astype(np.uint8), (0, 0), rng.uniform(0.3, 2))
+
+
+class AnyBackground:
+    """A recording's moments, over a made-up background that is new at every look, and may be panning."""
+
+    def __init__(self, recording: envs.Recording, setup: envs.Setup, seed: int) -> None:
+        camera = "-far" if not setup.is_atari and setup.look.endswith("far") else ""
+        self.on_black = recording.frames(setup.under(f"000000{camera}", grey=False))
+        self.on_blue = recording.frames(setup.under(f"0000c8{camera}", grey=False))
+        self.setup = setup
+        self.rng = np.random.default_rng(seed)
+        self.backgrounds = [make_background(self.rng, 224) for _ in trange(1000, desc="painting", delay=1)]
+
+    def pan(self) -> list[np.ndarray]:
+        background = self.backgrounds[self.rng.integers(len(self.backgrounds))]
+        start = self.rng.integers(16, 48, size=2)
+        speed = self.rng.normal(size=2) * self.rng.choice([0, 1, 2])
+        corners = [np.rint(start + age * speed).clip(0, 64).astype(int) for age in range(self.setup.frame_stack)]
+        return [shrink(background[y : y + 160, x : x + 160], self.setup.size) for y, x in corners]
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        on_black = self.on_black[rows].astype(np.float32)
+        on_blue = self.on_blue[rows]
+        share = (on_blue[..., 2:] - on_black[..., 2:]) / 200  # how much of each pixel is background
+        pattern = on_black[..., :1] - on_blue[..., :1]  # CarRacing's grass, which is lighter or darker than its ground
+        tints = self.rng.uniform(-2, 0, (len(rows), 1, 1, 1, 3)).astype(np.float32)
+        backgrounds = np.array([self.pan() for _ in rows])[..., self.rng.permutation(3)]
+        frames = on_black + share * backgrounds + pattern * tints
+        if self.setup.grey:
+            frames = frames @ np.array([[0.299], [0.587], [0.114]], np.float32)
+        return frames.round().clip(0, 255).astype(np.uint8)
+
+
+def train_encoder(student: Player, teacher: Player, new: Any, old: np.ndarray, steps: int) -> None:
+    """Teach the student to make of `new[row]` what the teacher makes of `old[row]`."""
+    network = student.network.requires_grad_(False)
+    front, rest = network.encoder.requires_grad_(True).layers
+    old_stage = input_stage(teacher)
+    new_stage = input_stage(student)
+    with torch.no_grad():
+        latents = teacher.latents(old)
+        outputs = torch.cat([teacher.network.decide(chunk)[0] for chunk in latents.split(256)])
+        latent_variance = latents.var(0).mean() + 1e-12
+        # Each pixel counts against how much it varies, so a ball in the open court counts as much as a paddle.
+        variances = old_stage(torch.from_numpy(old[:1000])).var(0).mean((0, 1))
+        variances = variances + 0.2 * variances.mean() + 1e-12
+
+    optimizers = [
+        Muon([{"params": [weight for weight in front.parameters() if weight.ndim > 1]}], {"lr": 0.01}),
+        Muon([{"params": [weight for weight in rest.parameters() if weight.ndim > 1]}], {"lr": 0.002}),
+        torch.optim.Adam([weight for weight in network.encoder.parameters() if weight.ndim == 1], 0.003),
+    ]
+
+    def pace(step: int) -> float:  # a short warm-up, and a fall to zero over the second half
+        return min((step + 1) / 30, 1, 2 * (1 - step / steps))
+
+    schedulers = [torch.optim.lr_scheduler.LambdaLR(optimizer, pace) for optimizer in optimizers]
+    for step in trange(steps, desc="distilling", unit="step", delay=1):
+        batch = torch.randint(len(old), (16,)).numpy()
+        pixels = front(new_stage(torch.from_numpy(new[batch])).flatten(0, 1))
+        guess = stitch_eval.across(network.bridge, rest(pixels).unflatten(0, (len(batch), -1)))
+        loss = 3 * F.mse_loss(guess, latents[batch]) / latent_variance
+        loss = loss + stitch_eval.cross_entropy(network.decide(guess)[0], outputs[batch], teacher.continuous)
+        if step < steps / 2:  # the old pixels are a quick guide at first, but only the latent matters in the end
+            errors = pixels - old_stage(torch.from_numpy(old[batch])).flatten(0, 1)
+            loss = loss + 1.5 * (1 - 2 * step / steps) * (errors.square() / variances).mean()
+        network.zero_grad()
+        loss.backward()
+        for optimizer, scheduler in zip(optimizers, schedulers, strict=True):
+            optimizer.step()
+            scheduler.step()
+    network.zero_grad()
+    network.requires_grad_(True)
+
+
+def is_any(visual: str | None) -> bool:
+    return visual is not None and visual.strip().lower() == "any"
+
+
+def distil(agent: Player, visual: str, steps: int | None = None, seed: int = 0) -> Player:
+    """The agent with an encoder trained to make of a new look, or of `any` background, what its own made of the old."""
+    agent = checked_copy(agent)
+    if steps is None:
+        steps = ANY_STEPS if is_any(visual) else STEPS
+    if not 1 <= steps <= 10**7:
+        raise Refusal(f"--steps is {steps:,}: use 1 to 10,000,000")
+    if is_any(visual) and agent.setup.suite.name == "gym":
+        raise Refusal(f"{agent.setup.env_id} has no background that `any` could replace: name one look with --visual")
+    setup = agent.setup if is_any(visual) else agent.setup.under(visual)
+    setup.under("000000" if is_any(visual) else None).make().close()  # a look that cannot be drawn is refused now
+
+    with repeatable(seed):
+        recording = envs.record([agent.driver()], PAIRS, steps=PAIRS, seed=seed)
+        old = recording.frames(agent.setup)
+        new = AnyBackground(recording, setup, seed) if is_any(visual) else recording.frames(setup)
+        channels = frames_at_once(agent) * setup.shape[-1]
+        front = nn.Sequential(
+            nn.Conv2d(channels, 24, 3, padding=1), nn.ReLU(),
+            nn.Conv2d(24, 24, 1), nn.ReLU(),
+            nn.Conv2d(24, 24, 3, padding=1), nn.ReLU(),
+            nn.Conv2d(24, channels, 1),
+        )  # fmt: skip
+        student = with_front(agent, front, setup, motion=4)  # what moves stands out from a busy background
+        train_encoder(student, agent, new, old, steps)
+    return student

@@ -1,0 +1,54 @@
+"""What both ways of adapting do: put new layers in front of an agent's own."""
+
+import contextlib
+import copy
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+import envs
+import stitch_eval
+from envs import Refusal
+from stitch_eval import Encoder, Player
+
+
+def checked_copy(agent: Player) -> Player:
+    """A copy on the CPU, where a fit repeats exactly."""
+    agent.check_whole()
+    encoder = agent.network.encoder
+    if type(encoder) is not Encoder or '"script.' in json.dumps(stitch_eval.describe(encoder.layers)):
+        raise Refusal(f"{agent.name} has an encoder with code of its own, so no script could open it once adapted: "
+                      "build it from torch's own layers")  # fmt: skip
+    return replace(agent, network=copy.deepcopy(agent.network).cpu())
+
+
+@contextlib.contextmanager
+def repeatable(seed: int) -> Iterator[None]:
+    """Leaves the caller's random numbers and threads as they were."""
+    if not 0 <= seed <= 2**32:
+        raise Refusal(f"the seed is {seed}: use 0 to {2**32:,}")
+    with torch.random.fork_rng(devices=[]), stitch_eval.torch_threads(1), torch.enable_grad():
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def input_stage(agent: Player) -> Encoder:
+    """What the agent's encoder does to an observation before its first layer."""
+    encoder = agent.network.encoder
+    return Encoder(nn.Sequential(), encoder.per_frame, encoder.centre.tolist(), encoder.scale, encoder.motion)
+
+
+def frames_at_once(agent: Player) -> int:
+    return 1 if agent.network.encoder.per_frame else agent.setup.frame_stack
+
+
+def with_front(agent: Player, front: nn.Sequential, setup: envs.Setup, motion: int = 1) -> Player:
+    """A copy of the agent, with layers that take its encoder's place in preparing the pixels."""
+    network = copy.deepcopy(agent.network)
+    layers = nn.Sequential(front, network.encoder.layers)
+    centre = [127.5] * setup.shape[-1]
+    network.encoder = Encoder(layers, network.encoder.per_frame, centre, 63.75, motion)  # levels become -2 to 2
+    return replace(agent, name=f"{agent.name} adapted", network=network.eval(), setup=setup)
