@@ -302,7 +302,7 @@ def new_set(args: Args, path: Path, named: list[Trained | str], encoders: list[T
     game = game.seen_as(views[0])
     named = named or ["scripted" if game.suite.scripted_driver else "random"]
     drivers = [as_driver(driver, game) for driver in named]
-    check_plan(args, drivers, views)
+    check_collection(args, drivers, views)
 
     hashes = [driver if isinstance(driver, str) else driver.file["hash"] for driver in named]
     steps = args.steps or envs.default_steps(args.num_anchors)
@@ -310,6 +310,7 @@ def new_set(args: Args, path: Path, named: list[Trained | str], encoders: list[T
     notes = {"request": request, "drivers": files.portable(args.drivers) or named}
     another_set = Refusal(f"{path} holds another set, which agents may rely on: choose another --out, or use --add")
     with files.lock(path):
+        files.remove_partials(path)
         stored = envs.Anchors.read(path) if path.exists() else None
         if stored and (stored.notes.get("request") != request or stored.setup.seen_as(game) != game):
             raise another_set
@@ -331,6 +332,7 @@ def new_set(args: Args, path: Path, named: list[Trained | str], encoders: list[T
 def add_views(args: Args, path: Path, encoders: list[Trained]) -> envs.Anchors:
     envs.Anchors.read(path).replayable()  # what is no anchor set is refused before it is locked
     with files.lock(path):
+        files.remove_partials(path)
         anchors = envs.Anchors.read(path)
         game = anchors.setup.under(**values_of(args, VIEW_FLAGS))
         for agent in encoders:
@@ -562,7 +564,7 @@ def load_trained(name: str, scripts: list[ModuleType], device: torch.device) -> 
     return Trained(name, network.to(device), setup, file)
 
 
-def check_plan(args: Args, drivers: list[envs.Driver], views: list[envs.Setup]) -> None:
+def check_collection(args: Args, drivers: list[envs.Driver], views: list[envs.Setup]) -> None:
     if args.pairing == "none":
         if any(view.view not in [driver.setup.view for driver in drivers] for view in views):
             raise Refusal("with --pairing none each agent sees only its own visual: leave out the flags for views")

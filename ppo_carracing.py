@@ -810,10 +810,12 @@ class Run:
 
     def begin(self, exits: contextlib.ExitStack) -> None:
         last = self.rows[-1] if self.rows else {"global_step": 0, "seconds": 0.0}
-        files.remove_partials(self.path)
+        script = f"script_{CODE[1:9]}.py"
+        for name in ("agent.pt", "checkpoint.pt", "config.json", "metrics.csv", script):
+            files.remove_partials(self.path / name)
         self.remember()
         self.save()
-        files.write_file(self.path / f"script_{CODE[1:9]}.py", SOURCE)
+        files.write_file(self.path / script, SOURCE)
         files.write_file(self.path / "config.json", json.dumps(self.config(), indent=2).encode() + b"\n")
         if self.rows:
             self.write_metrics()  # which may have run ahead of the checkpoint

@@ -13,6 +13,7 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock
 
+from envs.fingerprints import fingerprint
 from envs.names import Refusal
 
 MAX_BYTES = 8 * 2**30  # for an agent, or the frames of one view
@@ -21,7 +22,7 @@ MAX_BYTES = 8 * 2**30  # for an agent, or the frames of one view
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a path to write to. Whatever happens, `path` then holds either its old content or all of the new."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial{path.suffix.lower()}")
+    partial = path.with_name(f".{fingerprint(path.name)}.{uuid.uuid4().hex}.partial{path.suffix.lower()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
@@ -58,9 +59,9 @@ def append_line(path: Path, line: str) -> None:
     raise Refusal(f"cannot write {path} (the disk is full): free some space and run the command again")
 
 
-def remove_partials(folder: Path) -> None:
-    """Delete what a killed `replacing` left in a folder that the caller has locked."""
-    for partial in folder.glob("." + "[0-9a-f]" * 32 + ".partial*"):
+def remove_partials(path: Path) -> None:
+    """Delete what a killed `replacing` of this path left. Only the holder of its lock may."""
+    for partial in path.parent.glob(f".{fingerprint(path.name)}.*.partial*"):
         partial.unlink()
 
 

@@ -51,7 +51,7 @@ SCRIPTS = (ppo_carracing, ppo_atari, collect_anchors, stitch_eval)
         (stitch_eval, "--episodes 1", "--controllers"),
         (stitch_eval, "--encoders a --num-anchors 3,136", "one number or several"),
         (stitch_eval, "--encoders a --out newdir/", "is a folder"),
-        (stitch_eval, "--encoders a --controllers b", "no agent file at a"),
+        (stitch_eval, "--encoders a --controllers b", "no agent file at b"),
         (stitch_eval, "--encoders a --controllers b --methods magic", "use naive"),
         (stitch_eval, "--encoders a --controllers b --video a.avi", ".gif or .mp4 or .webm"),
         (stitch_eval, "--encoders a --controllers b --first-episode-seed 199999", "anchors and training"),

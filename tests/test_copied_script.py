@@ -60,7 +60,7 @@ def test_torchs_transformers_need_no_script(tiny, layers):
 def test_an_auxiliary_head_learns_and_is_left_out_of_a_stitch(tiny):
     edits = {
         "    initialise(agent, args)\n": "    agent.projector = nn.Linear(width, 4)\n    initialise(agent, args)\n",
-        "    figures = {\n": "    loss = loss + agent.projector(agent.encode(mb.obs)).square().mean()\n    figures = {\n",
+        "    figures = {\n": "    loss = loss + agent.projector(agent.encode(mb.obs)).mean()\n    figures = {\n",
     }
     train_a_copy(edits)
     assert weights("mine")["projector.bias"].any()

@@ -33,7 +33,7 @@ def test_a_contact_sheet_replaces_only_a_contact_sheet():
 
 def test_a_run_clears_away_only_its_own_leftovers():
     theirs = [Path("run/sub/.thesis.partial.tex"), Path("run/.notes.partial")]
-    ours = Path("run", f".{'a' * 32}.partial.pt")
+    ours = Path("run", f".{envs.fingerprint('agent.pt')}.123.partial.pt")
     for path in (*theirs, ours):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()

@@ -43,6 +43,7 @@ class TestRuns:
     def test_a_module_beside_the_script_counts_as_its_code(self):
         for bonus in (1, 2):
             Path("my_terms.py").write_text(f"BONUS = {bonus}")
+            envs.fingerprints.module_code.cache_clear()  # as in a new process
             self.train({"import envs\n": "import envs\nimport my_terms\n"})
         assert runs() == 2
 
