@@ -787,7 +787,7 @@ def untrained(controller: Player, visual: str, seed: int = 0, background: str | 
                 weight.copy_(nn.init.orthogonal_(torch.empty(weight.shape), math.sqrt(2)))
             elif name.endswith("bias"):
                 weight.zero_()
-    if setup.suite.is_centred and encoder.centre.any():
+    if setup.suite.is_centred and not encoder.per_frame:
         encoder.centre.copy_(torch.tensor(envs.usual_colour(setup)))
 
     network = Agent(encoder, nn.Sequential(), nn.Identity(), controller.network.controller)

@@ -45,7 +45,7 @@ class Suite:
     scripted_driver: Callable[[Env, float], int] | None = None
     recolour: Callable[[np.ndarray, str, str], np.ndarray] | None = None
     num_anchors: int = 8000  # how many a stitch records for itself
-    is_centred: bool = False  # whether its trainer's encoders subtract their visual's `usual_colour`
+    is_centred: bool = False  # whether encoders that stack its frames subtract their visual's `usual_colour`
     unforgiving: bool = True  # whether one wrong action can lose an episode
 
 

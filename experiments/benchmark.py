@@ -5,6 +5,7 @@ The default parts take about half an hour on a slow machine, and each prints as 
 
 import contextlib
 import csv
+import itertools
 import os
 import re
 import sys
@@ -201,8 +202,9 @@ def gpu(args: Args) -> None:
     with tempfile.TemporaryDirectory() as folder:
         anchors = f"{folder}/anchors.npz"
         run(ROOT / "collect_anchors.py", "--preset", "paper", "--num-anchors", 3136, "--steps", 4000, "--out", anchors)
-        for head, mode in (("absolute", "--no-compile"), ("absolute", "--compile"), ("relative", "--compile")):
-            flags = ("--preset", "paper", "--head", head, "--anchors", anchors, "--total-timesteps", 250_000, mode)
+        heads = {"absolute": (), "relative": ("--head", "relative", "--anchors", anchors)}
+        for head, mode in itertools.product(heads, ("--no-compile", "--compile")):
+            flags = ("--preset", "paper", *heads[head], "--total-timesteps", 250_000, mode)
             rows, usage = train("carracing", *flags, "--no-anneal-lr", cores=None, device="cuda")
             rate, returns = steady_rate(rows), [float(x) for row in rows[-16:] if (x := row["charts/episodic_return"])]
             print(f"{head} {mode}: {rate:,.0f} steps a second, so 5M in {5e6 / rate / 60:.1f} minutes; a return of "

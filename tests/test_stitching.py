@@ -103,7 +103,7 @@ def test_one_command_records_its_anchors_and_prints_the_baselines(capsys):
     out = capsys.readouterr().out
     own, naive, stitched, control = (line for line in out.splitlines() if "2 of 2 episodes cut short" in line)
     assert f"anchors, driven by {green}" in out
-    scores = list(means().values())
+    scores = np.reshape([float(row["score"]) for row in rows("scores.csv")], (4, 2)).mean(1)
     assert scores[0] > 250
     assert scores[1] < 0.5 * scores[0] < scores[2]
     assert all(f" {name} " in line for name, line in {"own": own, "naive": naive, "untrained": control}.items())
@@ -139,6 +139,9 @@ def test_the_untrained_control_keeps_nothing_of_the_training():
             assert abs(torch.cosine_similarity(trained.flatten(), fresh.flatten(), 0)) < 0.15
             assert not torch.equal(fresh, other)
     assert green.weights_hash == before
+
+    on_black = stitch.load_agent(PRETRAINED / "breakout_plain")
+    assert stitch.untrained(on_black, "red").network.encoder.centre.tolist() == [255, 0, 0]
 
 
 @pytest.mark.parametrize(("game", "floor"), [("boxing", 8), ("breakout", 8)])

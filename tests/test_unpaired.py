@@ -83,7 +83,7 @@ def test_pretrained_cars_drive_with_no_pairs():
     ("flags", "words"),
     [
         (("--methods", "ridge"), "holds no pairs"),
-        (("--encoders", "untrained:red"), "no agent to play alone"),
+        (("--encoders", "untrained:red", "--methods", "unpaired"), "no agent to play alone"),
         (("--num-anchors", 101), "cannot take 101"),
     ],
 )
