@@ -820,6 +820,8 @@ def lineup(encoder: Player, controller: Player, sources: Sources, count: int | N
     entries.insert(0, Entry("own", stitch(controller, controller, sources), is_baseline=True))
     if not encoder.name.startswith("untrained:"):
         control = untrained(controller, encoder.setup.visual, args.seed, encoder.setup.background)
+        if sources.paired and sources.paired.find(control.setup) is None:  # it preprocesses as the controller does
+            sources.paired.draw(control.setup)
         entries.append(Entry("untrained", stitch(control, controller, sources, "default", count), is_baseline=True))
     return entries
 
@@ -1572,10 +1574,12 @@ RANGES: dict[str, tuple[float, float]] = {
 }
 
 
-def whole_number(word: str) -> str:
+def whole_number(flag: str, word: str) -> str:
     """1e6, 1000000.0 and 1,000,000 as tyro takes them. It reports any other word itself."""
     if re.fullmatch(r"\d{1,3}(,\d{3})+", word):
         return word.replace(",", "")
+    if re.fullmatch(r"\d+(,\d+)+", word):
+        raise Refusal(f"{flag} takes one number, and {word} looks like several: run the command once for each")
     with contextlib.suppress(ValueError):
         if not word.isdigit() and float(word).is_integer():
             return str(int(float(word)))
@@ -1602,7 +1606,7 @@ def respell(flag: str, words: list[str], hint: Any) -> list[str]:
     if get_origin(hint) is list:
         words = [item for word in words for item in list_items(flag, word, of_numbers=int in types)]
     if int in types:
-        words = [whole_number(word) for word in words]
+        words = [whole_number(flag, word) for word in words]
     words = [word if word in choices else spellings.get(word.lower(), word) for word in words]
     if hint is bool and words == ["True"]:
         return [flag]
@@ -1689,8 +1693,6 @@ def run_command(command: Callable[[], object]) -> None:
         sys.exit(f"error: {' '.join(str(error).splitlines())}")
     except (torch.OutOfMemoryError, MemoryError) as error:
         sys.exit(f"error: out of memory ({str(error).partition('. ')[0]}): free some, or choose another --device")
-    except (PermissionError, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
-        sys.exit(f"error: cannot use {error.filename} ({error.strerror}): choose another path")
     except KeyboardInterrupt:
         sys.exit(130)
 

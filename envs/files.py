@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock, FileLock
+import filelock
 
 from envs.fingerprints import fingerprint
 from envs.names import Refusal
@@ -65,10 +65,21 @@ def remove_partials(path: Path) -> None:
         partial.unlink()
 
 
-def lock(path: Path, timeout: float = -1) -> BaseFileLock:
-    """The lock of a file, which holds across machines on a shared mount."""
+@contextlib.contextmanager
+def lock(path: Path, busy: str | None = None) -> Iterator[None]:
+    """Hold a file's lock, across machines too. Wait for it, or else refuse at once with the words in `busy`."""
     path = path.resolve()
-    return FileLock(path.with_name(f".{path.name}.lock"), timeout=timeout)
+    held = filelock.FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        held.acquire(blocking=busy is None)
+    except filelock.Timeout:
+        raise Refusal(busy) from None
+    except OSError as error:
+        raise Refusal(f"cannot write in {path.parent} ({error.strerror}): choose another path") from None
+    try:
+        yield
+    finally:
+        held.release()
 
 
 def foreign_model(path: Path) -> Refusal:

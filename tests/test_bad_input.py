@@ -31,6 +31,8 @@ SCRIPTS = (ppo_carracing, ppo_atari, collect_anchors, stitch_eval)
         (ppo_carracing, "--device cuda:99", "choose cpu"),
         (ppo_carracing, "--head relative", "needs --anchors"),
         (ppo_carracing, "--head relative --anchors nowhere.npz", "no anchor file at nowhere.npz"),
+        (ppo_carracing, "--seed 1,2,3", "looks like several"),
+        (ppo_carracing, "--run-dir /dev/null/run", "cannot write in /dev/null/run"),
         (ppo_carracing, "--gamma nan", "use 0 to 1"),
         (ppo_carracing, "--size 1e5", "16 to 256"),
         (ppo_carracing, "--size 16", "change --size"),
@@ -62,7 +64,7 @@ def test_bad_flags_are_refused_before_anything_is_written(script, flags, words, 
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
-@pytest.mark.parametrize("flags", ["--total-timesteps 1.5", "--lerning-rate 1", "--preset quick", "--seed 1,2,3"])
+@pytest.mark.parametrize("flags", ["--total-timesteps 1.5", "--lerning-rate 1", "--preset quick"])
 def test_what_cannot_be_parsed_is_named(flags, capsys):
     with pytest.raises(SystemExit) as stop:
         call(ppo_carracing, *flags.split())

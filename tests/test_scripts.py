@@ -100,7 +100,7 @@ def imports(tree):
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_script_imports_no_project_code_but_envs(script):
-    libraries = {"filelock", "gymnasium", "numpy", "torch", "tqdm", "tyro", "wandb", *sys.stdlib_module_names}
+    libraries = {"gymnasium", "numpy", "torch", "tqdm", "tyro", "wandb", *sys.stdlib_module_names}
     assert set(imports(syntax(script))) - libraries == {"envs"}
 
 
