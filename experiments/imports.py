@@ -92,6 +92,8 @@ def experiment(args: Args) -> None:
         flags += ["--episodes", str(args.episodes), "--first-episode-seed", str(args.first_episode_seed)]
         if case == "paper":  # from its 12,544 values, the random features of the other maps would take 700 MB
             flags += ["--methods", "ridge"]
+        if case in VISION_MODELS:
+            flags += ["--num-anchors", "1000", "4000"]
         stitch_eval.main([*flags, "--device", "cpu"])
 
 

@@ -290,6 +290,8 @@ def test_a_convolutional_model_is_cut_pooled_and_opens_without_transformers(monk
 @torch.no_grad()
 def test_a_transformer_gives_its_patches_for_each_frame():
     model = vision_model("vit")
+    config = Path("vit/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"attn_implementation": "to_be_ignored"}))
     agent = imported("vit", "--stage", 2, "--size", 48)
     frames, pixels = frames_and_pixels(agent)
     tokens = model(pixels, output_hidden_states=True, interpolate_pos_encoding=True).hidden_states[2]

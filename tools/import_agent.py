@@ -61,19 +61,22 @@ class Args:
     """how many frames a vision model sees, each apart; by default as the game's trainer has it"""
 
 
+def action_space(setup: envs.Setup) -> Any:
+    with setup.make() as env:
+        return env.action_space
+
+
 def make_player(name: str, setup: envs.Setup, encoder: Encoder, controller: Controller | None, **marks: Any) -> Player:
     origin = {"script": "import_agent", "seed": None, "settings": {"model": name}}
     halves = {"encoder": origin, "controller": origin | marks if controller else None, "anchors": None}
     if controller is None:  # the latents stand in for logits, so that loading the agent still checks its weights
         controller = Controller(nn.Sequential(), nn.Identity(), nn.Identity())
     network = Agent(encoder, nn.Sequential(), nn.Identity(), controller)
-    with setup.make() as env:
-        return Player(name, setup, network.eval(), halves, envs.is_continuous(env.action_space))
+    return Player(name, setup, network.eval(), halves, envs.is_continuous(action_space(setup)))
 
 
 def check_actions(name: str, count: int, setup: envs.Setup) -> None:
-    with setup.make() as env:
-        space: Any = env.action_space
+    space = action_space(setup)
     wanted = 2 * space.shape[0] if envs.is_continuous(space) else space.n
     if count != wanted:
         raise Refusal(f"{name} has {count} outputs, and {setup.env_id} takes {wanted}: name the game that it plays")
@@ -254,7 +257,7 @@ def batch_norm(x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor
 
 def operators_of(module: nn.Module, example: Tensor) -> fx.GraphModule:
     """The module's forward for any batch size, broken down until it meets operators that a Graph takes."""
-    table = torch.export.default_decompositions()
+    table: Any = torch.export.default_decompositions()
     for function in list(table):
         if function.overloadpacket.__name__ in Graph.OPERATORS:
             table.pop(function)
@@ -299,7 +302,7 @@ def as_graph(traced: fx.GraphModule, example: Tensor) -> Graph:
         "alias.default": "_to_copy.default",
     }
     ignored = ("memory_format", "layout", "pin_memory")
-    steps = []
+    steps: list[dict[str, Any]] = []
     for node in nodes:
         sources = [source for source in node.all_input_nodes if source in slots]
         if not sources:
@@ -429,7 +432,11 @@ def import_vision_model(name: str, setup: envs.Setup, stage: int = 1) -> Player:
     try:
         processor = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
         model, report = transformers.AutoModel.from_pretrained(
-            name, trust_remote_code=False, use_safetensors=True, output_loading_info=True
+            name,
+            trust_remote_code=False,
+            attn_implementation="eager",  # a config may name code on the Hub here too
+            use_safetensors=True,
+            output_loading_info=True,
         )
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:200]
