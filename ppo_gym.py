@@ -25,7 +25,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
-import filelock
 import gymnasium as gym
 import numpy as np
 import torch
@@ -737,13 +736,8 @@ class Run:
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         with contextlib.ExitStack() as exits:
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                exits.enter_context(files.lock(self.path / "run", timeout=0))
-            except filelock.Timeout:
-                raise Refusal(
-                    f"another process is training in {self.path}: stop it, or use another --run-dir"
-                ) from None
+            busy = f"another process is training in {self.path}: stop it, or use another --run-dir"
+            exits.enter_context(files.lock(self.path / "run", busy))
             self.resume()
             state = "already finished" if self.is_finished else "finished"
             if self.args.track:
@@ -1099,10 +1093,12 @@ RANGES: dict[str, tuple[float, float]] = {
 }
 
 
-def whole_number(word: str) -> str:
+def whole_number(flag: str, word: str) -> str:
     """1e6, 1000000.0 and 1,000,000 as tyro takes them. It reports any other word itself."""
     if re.fullmatch(r"\d{1,3}(,\d{3})+", word):
         return word.replace(",", "")
+    if re.fullmatch(r"\d+(,\d+)+", word):
+        raise Refusal(f"{flag} takes one number, and {word} looks like several: run the command once for each")
     with contextlib.suppress(ValueError):
         if not word.isdigit() and float(word).is_integer():
             return str(int(float(word)))
@@ -1129,7 +1125,7 @@ def respell(flag: str, words: list[str], hint: Any) -> list[str]:
     if get_origin(hint) is list:
         words = [item for word in words for item in list_items(flag, word, of_numbers=int in types)]
     if int in types:
-        words = [whole_number(word) for word in words]
+        words = [whole_number(flag, word) for word in words]
     words = [word if word in choices else spellings.get(word.lower(), word) for word in words]
     if hint is bool and words == ["True"]:
         return [flag]

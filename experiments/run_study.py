@@ -17,7 +17,6 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-import filelock
 import tyro
 from tqdm import tqdm
 
@@ -165,10 +164,8 @@ def jobs_left(args: Args, study: Study, code: dict[str, str], ledger: Ledger, wo
 
 
 def hold(locks: ExitStack, path: Path) -> None:
-    try:
-        locks.enter_context(files.lock(path, timeout=0))
-    except filelock.Timeout:
-        raise Refusal(f"another process is running the study in {path.parent}: wait for it, or stop it") from None
+    busy = f"another process is running the study in {path.parent}: wait for it, or stop it"
+    locks.enter_context(files.lock(path, busy))
 
 
 def experiment(args: Args) -> None:
