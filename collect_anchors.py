@@ -40,12 +40,12 @@ class Args:
     # Which moments to record
     drivers: list[str] = field(default_factory=list)
     """any mix of trained agents, scripted (CarRacing only) and random; by default scripted where there is one"""
-    random_actions: float = 0.1
-    """the share of a driver's actions that are random"""
+    random_actions: float | None = None
+    """the share of a driver's actions that are random; by default from none in some episodes to 0.4 in others"""
     num_anchors: int = 8000
     """moments to keep; with --pairing none, steps for each agent"""
     steps: int | None = None
-    """moments to choose from, shared equally by the drivers; by default twice as many, and at least 2,000"""
+    """moments to choose from, shared equally by the drivers; by default twice as many, or eight episodes if more"""
     selection: Literal["random", "farthest"] = "random"
     """farthest-point selection spreads the anchors over what the frames show"""
     pairing: Literal["replay", "recolour", "none"] = "replay"
@@ -92,6 +92,8 @@ class Args:
     """files or modules to run first: a copied trainer with layers of its own, or one that registers an env"""
     device: str = "auto"
     """cpu, cuda, cuda:N, or auto for a CUDA GPU if there is one"""
+    num_workers: int | None = None
+    """the most processes that may play CarRacing or Atari, this one included; by default one for each core"""
     track: bool = False
     """log to Weights & Biases; always on under a sweep"""
     wandb_project_name: str | None = None
@@ -150,28 +152,51 @@ class Encoder(nn.Module):
 class RelativeHead(nn.Module):
     """A latent's cosine similarity to each anchor's, after both are standardised by the anchors."""
 
-    anchors: Tensor  # their latents, (anchors, width)
+    anchors: Tensor  # their latents, (anchors, width); after changing them in place, call `refresh`
 
     def __init__(self, num_anchors: int, width: int, decorrelate: bool = False) -> None:
         super().__init__()
         self.decorrelate = decorrelate
         self.register_buffer("anchors", torch.zeros(num_anchors, width))
+        self.mean = nn.Buffer(torch.empty(0), persistent=False)
+        self.scale = nn.Buffer(torch.empty(0), persistent=False)
+        self.directions = nn.Buffer(torch.empty(0), persistent=False)
+        self.refresh()
+        self.register_load_state_dict_post_hook(RelativeHead.refresh)
 
     def forward(self, latents: Tensor, anchors: Tensor | None = None) -> Tensor:
-        if anchors is None:
-            anchors = self.anchors
+        mean, scale, directions = self.share_of(anchors) if anchors is not None else self.kept_share
+        return F.normalize((latents - mean) * scale, dim=-1) @ directions.T  # (batch, frames, anchors)
+
+    def share_of(self, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """All that depends on the anchors alone: each unit's mean and scale, and a direction for each anchor."""
         mean = anchors.mean(0)
         variance = (anchors - mean).square().mean(0)
         scale = (variance + 1e-6 * variance.mean() + 1e-12).rsqrt()  # a dead unit must not swamp the rest
-        latents = F.normalize((latents - mean) * scale, dim=-1)
-        anchors = F.normalize((anchors - mean) * scale, dim=-1)
-        similarities = latents @ anchors.T  # (batch, frames, anchors)
+        directions = F.normalize((anchors - mean) * scale, dim=-1)
         if not self.decorrelate:
-            return similarities
+            return mean, scale, directions
         # Anchors that look alike share one vote, so that what many have in common does not drown a small ball.
-        overlap = anchors @ anchors.T + torch.eye(len(anchors), device=anchors.device)
-        votes, _ = torch.linalg.solve_ex(overlap, similarities.flatten(0, -2), left=False)
-        return votes.view_as(similarities)
+        from_left = len(anchors) <= anchors.shape[1]  # (AA' + I)^-1 A is A (A'A + I)^-1: solve the smaller
+        overlap = directions @ directions.T if from_left else directions.T @ directions
+        overlap = overlap + torch.eye(len(overlap), device=anchors.device)
+        votes, _ = torch.linalg.solve_ex(overlap, directions, left=from_left)
+        return mean, scale, votes
+
+    @property
+    def kept_share(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.mean, self.scale, self.directions
+
+    @torch.no_grad()
+    def refresh(self, *_: object) -> None:
+        """Work out the anchors' share once for all the steps to come, and in place, as a CUDA graph needs."""
+        for kept, value in zip(self.kept_share, self.share_of(self.anchors), strict=True):
+            kept.resize_as_(value).copy_(value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "anchors":
+            self.refresh()
 
 
 class Controller(nn.Module):
@@ -276,9 +301,19 @@ def as_driver(driver: Trained | str, game: envs.Setup) -> envs.Driver:
 # ---- Collecting ----
 
 
-def collect_pairs(args: Args, drivers: list[envs.Driver], game: envs.Setup, notes: dict[str, Any]) -> envs.Anchors:
-    spread_over = game if args.selection == "farthest" else None
-    recording = envs.record(drivers, args.num_anchors, args.steps, args.random_actions, args.seed, spread_over)
+def collect_pairs(
+    args: Args, drivers: list[envs.Driver], game: envs.Setup, views: list[envs.Setup], notes: dict[str, Any]
+) -> envs.Anchors:
+    recording = envs.record(
+        drivers,
+        args.num_anchors,
+        args.steps,
+        args.random_actions,
+        args.seed,
+        spread_over=game if args.selection == "farthest" else None,
+        views=views,
+        num_workers=args.num_workers,
+    )
     return envs.Anchors.from_recording(recording, game, **notes)
 
 
@@ -305,7 +340,7 @@ def new_set(args: Args, path: Path, named: list[Trained | str], encoders: list[T
     check_collection(args, drivers, views)
 
     hashes = [driver if isinstance(driver, str) else driver.file["hash"] for driver in named]
-    steps = args.steps or envs.default_steps(args.num_anchors)
+    steps = args.steps or envs.default_steps(args.num_anchors, game)
     request = values_of(args, RECORDING_FLAGS) | {"drivers": hashes, "steps": steps}
     notes = {"request": request, "drivers": files.portable(args.drivers) or named}
     another_set = Refusal(f"{path} holds another set, which agents may rely on: choose another --out, or use --add")
@@ -317,7 +352,7 @@ def new_set(args: Args, path: Path, named: list[Trained | str], encoders: list[T
         if args.pairing == "none":
             anchors = collect_solos(args, drivers, notes)
         else:
-            anchors = collect_pairs(args, drivers, game, notes)
+            anchors = collect_pairs(args, drivers, game, views, notes)
             if stored and stored.id != anchors.id:
                 raise another_set
             if stored:
@@ -346,6 +381,7 @@ def add_views(args: Args, path: Path, encoders: list[Trained]) -> envs.Anchors:
 
 
 def experiment(args: Args) -> None:
+    envs.keep_freed_memory()
     torch.set_num_threads(1)
     device = pick_device(args.device)
     scripts = [load_script(name) for name in args.script]
@@ -570,10 +606,12 @@ def check_collection(args: Args, drivers: list[envs.Driver], views: list[envs.Se
             raise Refusal("with --pairing none each agent sees only its own visual: leave out the flags for views")
         envs.check_total([(args.num_anchors, driver.setup) for driver in drivers])
         return
-    steps = args.steps or envs.default_steps(args.num_anchors)
-    driven = [(steps // len(drivers), driver.setup) for driver in drivers]
-    envs.check_total(driven + [(args.num_anchors, view) for view in views])
     first = views[0]
+    anchors = [(args.num_anchors, view) for view in views]
+    drawn_on_the_way = anchors
+    if args.selection == "farthest":
+        drawn_on_the_way = [(args.steps or envs.default_steps(args.num_anchors, first), first)] * 2
+    envs.check_total(drawn_on_the_way + anchors)
     if args.pairing == "recolour" and first.suite.recolour:
         for view in views[1:]:  # a look that is more than another ground is refused before any driving
             first.suite.recolour(np.zeros(first.shape, np.uint8), first.look, view.look)
@@ -609,6 +647,7 @@ RANGES: dict[str, tuple[float, float]] = {
     "num_anchors": (2, 1_000_000),
     "steps": (5, 2_000_000),
     "seed": (0, 2**32),
+    "num_workers": (1, 1024),
 }
 
 

@@ -243,28 +243,51 @@ class Encoder(nn.Module):
 class RelativeHead(nn.Module):
     """A latent's cosine similarity to each anchor's, after both are standardised by the anchors."""
 
-    anchors: Tensor  # their latents, (anchors, width)
+    anchors: Tensor  # their latents, (anchors, width); after changing them in place, call `refresh`
 
     def __init__(self, num_anchors: int, width: int, decorrelate: bool = False) -> None:
         super().__init__()
         self.decorrelate = decorrelate
         self.register_buffer("anchors", torch.zeros(num_anchors, width))
+        self.mean = nn.Buffer(torch.empty(0), persistent=False)
+        self.scale = nn.Buffer(torch.empty(0), persistent=False)
+        self.directions = nn.Buffer(torch.empty(0), persistent=False)
+        self.refresh()
+        self.register_load_state_dict_post_hook(RelativeHead.refresh)
 
     def forward(self, latents: Tensor, anchors: Tensor | None = None) -> Tensor:
-        if anchors is None:
-            anchors = self.anchors
+        mean, scale, directions = self.share_of(anchors) if anchors is not None else self.kept_share
+        return F.normalize((latents - mean) * scale, dim=-1) @ directions.T  # (batch, frames, anchors)
+
+    def share_of(self, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """All that depends on the anchors alone: each unit's mean and scale, and a direction for each anchor."""
         mean = anchors.mean(0)
         variance = (anchors - mean).square().mean(0)
         scale = (variance + 1e-6 * variance.mean() + 1e-12).rsqrt()  # a dead unit must not swamp the rest
-        latents = F.normalize((latents - mean) * scale, dim=-1)
-        anchors = F.normalize((anchors - mean) * scale, dim=-1)
-        similarities = latents @ anchors.T  # (batch, frames, anchors)
+        directions = F.normalize((anchors - mean) * scale, dim=-1)
         if not self.decorrelate:
-            return similarities
+            return mean, scale, directions
         # Anchors that look alike share one vote, so that what many have in common does not drown a small ball.
-        overlap = anchors @ anchors.T + torch.eye(len(anchors), device=anchors.device)
-        votes, _ = torch.linalg.solve_ex(overlap, similarities.flatten(0, -2), left=False)
-        return votes.view_as(similarities)
+        from_left = len(anchors) <= anchors.shape[1]  # (AA' + I)^-1 A is A (A'A + I)^-1: solve the smaller
+        overlap = directions @ directions.T if from_left else directions.T @ directions
+        overlap = overlap + torch.eye(len(overlap), device=anchors.device)
+        votes, _ = torch.linalg.solve_ex(overlap, directions, left=from_left)
+        return mean, scale, votes
+
+    @property
+    def kept_share(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.mean, self.scale, self.directions
+
+    @torch.no_grad()
+    def refresh(self, *_: object) -> None:
+        """Work out the anchors' share once for all the steps to come, and in place, as a CUDA graph needs."""
+        for kept, value in zip(self.kept_share, self.share_of(self.anchors), strict=True):
+            kept.resize_as_(value).copy_(value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "anchors":
+            self.refresh()
 
 
 class Controller(nn.Module):
@@ -392,6 +415,7 @@ def refresh_anchors(agent: Agent, anchors: Tensor | None, momentum: float = 0.0)
         chunks = anchors.split(4096 if anchors.is_cuda else 256)
         latents = torch.cat([agent.encoder(chunk)[:, -1] for chunk in chunks])
         agent.head.anchors.lerp_(latents, 1 - momentum)
+        agent.head.refresh()
 
 
 class Muon(Optimizer):

@@ -95,6 +95,8 @@ class Args:
     """files or modules to run first: a copied trainer with layers of its own, or one that registers an env"""
     device: str = "auto"
     """cpu, cuda, cuda:N, or auto for a CUDA GPU if there is one"""
+    num_workers: int | None = None
+    """the most processes that may play CarRacing or Atari, this one included; by default one for each core"""
     torch_threads: int = 1
     """torch's CPU threads; more change the rounding"""
     track: bool = False
@@ -146,28 +148,51 @@ class Encoder(nn.Module):
 class RelativeHead(nn.Module):
     """A latent's cosine similarity to each anchor's, after both are standardised by the anchors."""
 
-    anchors: Tensor  # their latents, (anchors, width)
+    anchors: Tensor  # their latents, (anchors, width); after changing them in place, call `refresh`
 
     def __init__(self, num_anchors: int, width: int, decorrelate: bool = False) -> None:
         super().__init__()
         self.decorrelate = decorrelate
         self.register_buffer("anchors", torch.zeros(num_anchors, width))
+        self.mean = nn.Buffer(torch.empty(0), persistent=False)
+        self.scale = nn.Buffer(torch.empty(0), persistent=False)
+        self.directions = nn.Buffer(torch.empty(0), persistent=False)
+        self.refresh()
+        self.register_load_state_dict_post_hook(RelativeHead.refresh)
 
     def forward(self, latents: Tensor, anchors: Tensor | None = None) -> Tensor:
-        if anchors is None:
-            anchors = self.anchors
+        mean, scale, directions = self.share_of(anchors) if anchors is not None else self.kept_share
+        return F.normalize((latents - mean) * scale, dim=-1) @ directions.T  # (batch, frames, anchors)
+
+    def share_of(self, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """All that depends on the anchors alone: each unit's mean and scale, and a direction for each anchor."""
         mean = anchors.mean(0)
         variance = (anchors - mean).square().mean(0)
         scale = (variance + 1e-6 * variance.mean() + 1e-12).rsqrt()  # a dead unit must not swamp the rest
-        latents = F.normalize((latents - mean) * scale, dim=-1)
-        anchors = F.normalize((anchors - mean) * scale, dim=-1)
-        similarities = latents @ anchors.T  # (batch, frames, anchors)
+        directions = F.normalize((anchors - mean) * scale, dim=-1)
         if not self.decorrelate:
-            return similarities
+            return mean, scale, directions
         # Anchors that look alike share one vote, so that what many have in common does not drown a small ball.
-        overlap = anchors @ anchors.T + torch.eye(len(anchors), device=anchors.device)
-        votes, _ = torch.linalg.solve_ex(overlap, similarities.flatten(0, -2), left=False)
-        return votes.view_as(similarities)
+        from_left = len(anchors) <= anchors.shape[1]  # (AA' + I)^-1 A is A (A'A + I)^-1: solve the smaller
+        overlap = directions @ directions.T if from_left else directions.T @ directions
+        overlap = overlap + torch.eye(len(overlap), device=anchors.device)
+        votes, _ = torch.linalg.solve_ex(overlap, directions, left=from_left)
+        return mean, scale, votes
+
+    @property
+    def kept_share(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.mean, self.scale, self.directions
+
+    @torch.no_grad()
+    def refresh(self, *_: object) -> None:
+        """Work out the anchors' share once for all the steps to come, and in place, as a CUDA graph needs."""
+        for kept, value in zip(self.kept_share, self.share_of(self.anchors), strict=True):
+            kept.resize_as_(value).copy_(value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "anchors":
+            self.refresh()
 
 
 class Controller(nn.Module):
@@ -320,11 +345,13 @@ class Player:
             raise Refusal(f"{argument} must be uint8 and {wanted}, as make_env() gives them, and not {found}")
         return array
 
-    def play(self, seeds: Iterable[int], sampled: bool | None, max_steps: int | None) -> Iterator[envs.Episode]:
+    def play(
+        self, seeds: Iterable[int], sampled: bool | None, max_steps: int | None, num_workers: int | None = None
+    ) -> Iterator[envs.Episode]:
         self.check_whole()
-        return envs.play(
-            self.setup, self.network.policy, seeds, self.sampled if sampled is None else sampled, max_steps
-        )
+        if sampled is None:
+            sampled = self.sampled
+        return envs.play(self.setup, self.network.policy, seeds, sampled, max_steps, num_workers)
 
     def evaluate(
         self, episodes: int = 10, first_seed: int = 1, sampled: bool | None = None, max_steps: int | None = None
@@ -610,7 +637,7 @@ class Sources:
         asked = [name for method in self.args.methods for name in candidates(method, encoder, controller, self)]
         if not (self.paired or self.args.baselines or any(map(needs_pairs, asked))):
             return None
-        anchors = self.paired or self.record(controller)
+        anchors = self.paired or self.record(encoder, controller)
         for player in (encoder, controller):
             if (player, anchors.id) not in self.encoded:
                 if anchors is not self.paired and anchors.find(player.setup) is None:
@@ -619,11 +646,14 @@ class Sources:
         x, y = self.encoded[encoder, anchors.id], self.encoded[controller, anchors.id]
         return Moments(x, y, anchors.array("episode"), anchors.id)
 
-    def record(self, controller: Player) -> envs.Anchors:
+    def record(self, encoder: Player, controller: Player) -> envs.Anchors:
         if controller not in self.recorded:
             count = max(self.args.num_anchors, default=controller.setup.suite.num_anchors)
             tqdm.write(f"Recording {count:,} anchors, driven by {controller.name}.")
-            recording = envs.record([controller.driver()], count, seed=self.args.seed)
+            views = [controller.setup, encoder.setup]
+            recording = envs.record(
+                [controller.driver()], count, seed=self.args.seed, views=views, num_workers=self.args.num_workers
+            )
             self.recorded = {controller: envs.Anchors.from_recording(recording, controller.setup)}
             self.encoded.clear()  # the last controller's are of no more use
         return self.recorded[controller]
@@ -844,7 +874,7 @@ def score(agent: Player, scores: envs.Scores, args: Args) -> list[dict[str, Any]
     results = {seed: scores.find(labels, seed) for seed in seeds}
     rows = [scores.add(labels | result) for result in results.values() if result]
     missing = [seed for seed, result in results.items() if not result]
-    played = agent.play(missing, sampled, args.max_steps)
+    played = agent.play(missing, sampled, args.max_steps, args.num_workers)
     for episode in tqdm(played, agent.name, len(missing), leave=False, unit="episode", delay=1):
         last_actions = np.array(episode.actions[-300:]).tolist()  # no-ops shift only a game's start
         result = {
@@ -900,7 +930,8 @@ MAX_FEATURE_BYTES = 4 * 2**30  # for all the anchors' latents and random feature
 COMMAND_FLAGS = (
     *("encoders", "controllers", "anchors", "methods", "baselines", "num_anchors", "episodes", "first_episode_seed"),
     *("actions", "play_visuals", "renderer", "sticky_actions", "background", "max_steps", "out", "video"),
-    *("save_agent", "script", "device", "torch_threads", "track", "wandb_project_name", "wandb_entity"),
+    *("save_agent", "script", "device", "num_workers", "torch_threads"),
+    *("track", "wandb_project_name", "wandb_entity"),
 )
 MAP_SETTINGS = [one.name for one in fields(Args) if one.name not in COMMAND_FLAGS]
 
@@ -1570,6 +1601,7 @@ RANGES: dict[str, tuple[float, float]] = {
     "episodes": (0, 100_000),
     "first_episode_seed": (0, 199_999),
     "max_steps": (1, 10**9),
+    "num_workers": (1, 1024),
     "torch_threads": (1, 1024),
 }
 

@@ -12,6 +12,7 @@ from envs.anchors import Anchors, check_total, held_out
 from envs.atari import EpisodicLife, game_id, make_atari, needs_max_pool
 from envs.backgrounds import NaturalBackground
 from envs.carracing import PracticeLaps, follow_track, make_carracing, recolour
+from envs.driving import Driver, default_steps, play_alone, record
 from envs.episodes import (
     ANCHOR_SEEDS,
     REPORTED_SEEDS,
@@ -26,7 +27,7 @@ from envs.fingerprints import fingerprint, script_code, syntax
 from envs.gym_envs import make_gym
 from envs.gym_ids import import_named
 from envs.names import Refusal
-from envs.recordings import Driver, Recording, Solo, default_steps, play_alone, record
+from envs.recordings import Recording, Solo
 from envs.scores import SCORE_COLUMNS, Scores, read_scores
 from envs.setups import Setup
 from envs.sheets import write_sheet

@@ -57,6 +57,38 @@ def needs_max_pool(env_id: str) -> bool:
     return short_name(env_id) not in STEADY_GAMES
 
 
+class Camera:
+    """One view of a game: its screen over a background, pooled, cropped, shrunk and stacked."""
+
+    def __init__(
+        self, screen: NaturalBackground, size: int, frame_stack: int, crop: bool, max_pool: bool, grey: bool
+    ) -> None:
+        game: Any = screen.unwrapped
+        rows = PLAYFIELDS[game._game] if crop and game._game in PLAYFIELDS else slice(None)
+        self.screen = screen
+        self.shrinker = Shrinker(screen, rows, size, grey)
+        self.frame_stack = frame_stack
+        self.max_pool = max_pool
+
+    @property
+    def observation(self) -> np.ndarray:
+        return np.array(self.stack)
+
+    def start(self) -> None:
+        self.stack = [self.shrinker.look()] * self.frame_stack
+
+    def before_last_frame(self) -> None:
+        if self.max_pool:
+            self.before = self.screen.render()
+
+    def after_last_frame(self) -> None:
+        if self.max_pool:
+            frame = self.shrinker.shrink(np.maximum(self.before, self.screen.render()))
+        else:
+            frame = self.shrinker.look()
+        self.stack = [*self.stack[1:], frame]
+
+
 class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.RecordConstructorArgs):
     """Whole games with raw rewards: random no-ops, a serve for each life, frame skip, shrinking and stacking."""
 
@@ -84,13 +116,9 @@ class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.RecordC
         super().__init__(env)
         game: Any = env.unwrapped
         self.ale = env.ale
-        self.screen = env.render
         self.buttons = game.ale.getMinimalActionSet()
-        rows = PLAYFIELDS[game._game] if crop and game._game in PLAYFIELDS else slice(None)
-        self.shrinker = Shrinker(env, rows, size, grey)
+        self.cameras = [Camera(env, size, frame_stack, crop, max_pool, grey)]  # the first gives the observations
         self.frame_skip = frame_skip
-        self.frame_stack = frame_stack
-        self.max_pool = max_pool
         self.noop_max = noop_max
         self.observation_space = gym.spaces.Box(0, 255, (frame_stack, size, size, 1 if grey else 3), np.uint8)
         self.metadata = {**env.metadata, "render_modes": ["rgb_array"], "render_fps": 60 / frame_skip}
@@ -101,20 +129,24 @@ class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.RecordC
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         self.env.reset(seed=seed, options=options)
+        for camera in self.cameras[1:]:
+            camera.screen.begin(seed)
         self.hold(ale_py.Action.NOOP, self.np_random.integers(self.noop_max + 1))
         self.unpaid = self.serve()  # a reset has no reward, so the first step pays it
         self.lives = self.ale.lives()
-        self.stack = [self.shrinker.look()] * self.frame_stack
-        return np.array(self.stack), {}
+        for camera in self.cameras:
+            camera.start()
+        return self.cameras[0].observation, {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         button = self.buttons[action]
         reward = self.unpaid + self.hold(button, self.frame_skip - 1)
         self.unpaid = 0.0
-        before = self.screen() if self.max_pool else None
+        for camera in self.cameras:
+            camera.before_last_frame()
         reward += self.hold(button, 1)
-        frame = self.shrinker.look() if before is None else self.shrinker.shrink(np.maximum(before, self.screen()))
-        self.stack = [*self.stack[1:], frame]
+        for camera in self.cameras:
+            camera.after_last_frame()
 
         terminated = self.ale.game_over(with_truncation=False)
         truncated = self.ale.game_truncated()
@@ -122,7 +154,7 @@ class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.RecordC
         self.lives = self.ale.lives()
         if life_lost:
             reward += self.serve()
-        return np.array(self.stack), reward, terminated, truncated, {"life_lost": life_lost}
+        return self.cameras[0].observation, reward, terminated, truncated, {"life_lost": life_lost}
 
     def hold(self, button: ale_py.Action, frames: Any) -> float:
         return float(sum([self.ale.act(button) for _ in range(frames)]))
@@ -132,6 +164,13 @@ class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.RecordC
         if ale_py.Action.FIRE not in self.buttons:
             return 0.0
         return self.hold(ale_py.Action.NOOP, 4) + self.hold(ale_py.Action.FIRE, 4)
+
+
+def add_camera(env: gym.Env[np.ndarray, Any], visual: str, background: str | None, **preprocessing: Any) -> Camera:
+    """From the next reset, the game also shows itself as an env with these settings would, with no second emulator."""
+    camera = Camera(NaturalBackground(env.unwrapped, visual, background), **preprocessing)
+    env.get_wrapper_attr("cameras").append(camera)
+    return camera
 
 
 class EpisodicLife(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.RecordConstructorArgs):

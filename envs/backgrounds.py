@@ -194,12 +194,17 @@ class NaturalBackground(gym.ObservationWrapper[np.ndarray, Any, np.ndarray], gym
         return type(self), (self.env, self.visual, self.background)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        _, info = self.env.reset(seed=seed, options=options)
+        return self.begin(seed), info
+
+    def begin(self, seed: int | None) -> np.ndarray:
+        """Choose what a game that has just been reset is to show, and return its first screen."""
         if seed is not None:
             self.rng = np.random.default_rng(seed)
         if self.clips:
             self.clip = self.clips[self.rng.integers(len(self.clips))]
             self.start = self.rng.integers(len(self.clip))
-        return super().reset(seed=seed, options=options)
+        return self.render()
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         frame = self.ale.getEpisodeFrameNumber()

@@ -1,13 +1,13 @@
 """Which seeds serve which purpose, and whole episodes played on fixed seeds."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import partial
 
 import numpy as np
 
 from envs.actions import Action, choose, is_continuous
+from envs.lanes import Policy, Turns, side_by_side, workers_for
 from envs.setups import Setup
 from envs.suites import Env
 
@@ -15,8 +15,6 @@ REPORTED_SEEDS = range(100_000)
 VALIDATION_SEEDS = range(100_000, 200_000)
 ANCHOR_SEEDS = range(200_000, 1_000_000)
 TRAINING_SEEDS = range(1_000_000, 2**31)
-
-Policy = Callable[[np.ndarray], np.ndarray]  # a batch of observations to the controller's outputs for each
 
 
 def training_seeds(seed: int, iteration: int, count: int) -> list[int]:
@@ -44,26 +42,21 @@ class Episode:
         return sum(self.rewards)
 
 
-class Game:
-    """An episode in play. It samples from a generator of its own, so it does not depend on those beside it."""
-
-    def __init__(self, env: Env, seed: int, sampled: bool, max_steps: int | None) -> None:
-        self.env = env
-        self.max_steps = max_steps
-        self.continuous = is_continuous(env.action_space)
-        self.rng = np.random.default_rng([seed, 1]) if sampled else None
-        self.episode = Episode(seed)
-        self.observation, _ = env.reset(seed=seed)
-        self.is_over = False
-
-    def step(self, outputs: np.ndarray) -> None:
-        episode = self.episode
-        action = choose(outputs, self.continuous, self.rng)
-        self.observation, reward, terminated, truncated, _ = self.env.step(action)
+def play_episode(seed: int, sampled: bool, max_steps: int | None, env: Env) -> Turns[Episode]:
+    """It samples from a generator of its own, so it does not depend on the episodes beside it."""
+    rng = np.random.default_rng([seed, 1]) if sampled else None
+    continuous = is_continuous(env.action_space)
+    episode = Episode(seed)
+    observation, _ = env.reset(seed=seed)
+    terminated = False
+    while not (terminated or episode.capped):
+        outputs = yield observation
+        action = choose(outputs, continuous, rng)
+        observation, reward, terminated, truncated, _ = env.step(action)
         episode.actions.append(action)
         episode.rewards.append(float(reward))
-        episode.capped = not terminated and (truncated or len(episode.actions) == self.max_steps)
-        self.is_over = terminated or episode.capped
+        episode.capped = not terminated and (truncated or len(episode.actions) == max_steps)
+    return episode
 
 
 def play(
@@ -72,23 +65,9 @@ def play(
     seeds: Iterable[int],
     sampled: bool = False,
     max_steps: int | None = None,
-    batch: int = 16,
+    num_workers: int | None = 1,
 ) -> Iterator[Episode]:
-    """Play one episode for each seed, `batch` at a time, and yield each as it ends."""
-    waiting = iter(seeds)
-    idle: list[Env] = []
-    games: list[Game] = []
-    with ExitStack() as opened:
-        while True:
-            for seed in islice(waiting, batch - len(games)):
-                env = idle.pop() if idle else opened.enter_context(setup.make())
-                games.append(Game(env, seed, sampled, max_steps))
-            if not games:
-                return
-            all_outputs = policy(np.array([game.observation for game in games]))
-            for game, outputs in zip(games, all_outputs, strict=True):
-                game.step(outputs)
-                if game.is_over:
-                    idle.append(game.env)
-                    yield game.episode
-            games = [game for game in games if not game.is_over]
+    """Play one episode for each seed, and yield each as it ends. With None, workers may take every core."""
+    jobs = [partial(play_episode, seed, sampled, max_steps) for seed in seeds]
+    length = min(setup.episode_length, max_steps or setup.episode_length)
+    return side_by_side(setup, policy, jobs, workers_for(setup, len(jobs) * length, num_workers))

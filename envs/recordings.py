@@ -1,44 +1,30 @@
 """Episodes kept as seeds and actions, so that the same moments can be seen again under any view."""
 
 import math
-from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-import cv2
 import numpy as np
 from tqdm import tqdm
 
-from envs.actions import Action, choose, is_continuous, random_action
+from envs.actions import Action
 from envs.changes import CHANGES
-from envs.episodes import ANCHOR_SEEDS, Policy
 from envs.files import MAX_BYTES
 from envs.names import Refusal
 from envs.setups import Setup
 from envs.suites import Env
 
-MIN_EPISODES = 5  # so that whole episodes can be held out
-
-
-class Driver(NamedTuple):
-    """Who plays, and under which view and task."""
-
-    setup: Setup
-    policy: Policy | str  # or "scripted", or "random"
-    sampled: bool = True
-
 
 @dataclass
 class Take:
-    """A recorded episode. A fresh one still has the frames that it was driven by, and their view."""
+    """A recorded episode. A fresh one has the frames that were drawn as it was driven, by step and then by view."""
 
     seed: int
     task: str
-    actions: np.ndarray
-    rewards: np.ndarray
-    view: Setup | None = None
-    frames: np.ndarray | None = None
+    actions: list[Action]
+    rewards: list[float]
+    drawn: dict[int, dict[str, np.ndarray]] = field(default_factory=dict)
 
 
 def check_room(count: int, setup: Setup) -> None:
@@ -53,38 +39,6 @@ def drawable(setup: Setup) -> Setup:
 
 def finish(frames: np.ndarray, setup: Setup) -> np.ndarray:
     return CHANGES[setup.change](frames) if setup.change and not setup.grey else frames
-
-
-def drive(driver: Driver, steps: int, random_actions: float, rng: np.random.Generator) -> Iterator[Take]:
-    """Yield a driver's episodes until they add up to `steps`."""
-    setup = driver.setup
-    view = drawable(setup)
-    longest = math.ceil(steps / MIN_EPISODES)
-
-    def act(env: Env, observation: np.ndarray, speed: float) -> Action:
-        if driver.policy == "random" or rng.random() < random_actions:
-            return random_action(env.action_space, rng)
-        if isinstance(driver.policy, str):
-            assert setup.suite.scripted_driver
-            return setup.suite.scripted_driver(env, speed)
-        [outputs] = driver.policy(finish(observation, setup)[None])
-        return choose(outputs, is_continuous(env.action_space), rng if driver.sampled else None)
-
-    with view.make() as env:
-        while steps:
-            seed = int(rng.integers(ANCHOR_SEEDS.start, ANCHOR_SEEDS.stop))
-            speed = rng.uniform(50, 120)  # of the scripted driver
-            observation, _ = env.reset(seed=seed)
-            actions, rewards, frames = [], [], []
-            for _ in range(min(steps, longest)):
-                actions.append(act(env, observation, speed))
-                observation, reward, terminated, truncated, _ = env.step(actions[-1])
-                rewards.append(float(reward))
-                frames.append(observation)
-                if terminated or truncated:
-                    break
-            steps -= len(actions)
-            yield Take(seed, setup.task, np.array(actions), np.array(rewards), view, np.array(frames))
 
 
 def replay(take: Take, env: Env) -> np.ndarray | None:
@@ -131,8 +85,8 @@ class Recording:
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> Self:
         starts = np.cumsum(arrays["lengths"])[:-1]
-        actions = np.split(arrays["actions"], starts)
-        rewards = np.split(arrays["rewards"], starts)
+        actions = map(list, np.split(arrays["actions"], starts))
+        rewards = map(list, np.split(arrays["rewards"], starts))
         takes = list(map(Take, arrays["seeds"].tolist(), arrays["tasks"].tolist(), actions, rewards))
         return cls(takes, arrays["episode"], arrays["step"])
 
@@ -148,84 +102,28 @@ class Recording:
         }
 
     def frames(self, setup: Setup) -> np.ndarray:
-        """The anchors under the setup's view: (anchors, frames, size, size, channels)."""
+        """The anchors under a view, (anchors, frames, size, size, channels). What was not drawn is replayed."""
         check_room(len(self.episode), setup)
+        view = drawable(setup)
+        key = view.view_key
         anchors = np.empty((len(self.episode), *setup.shape), np.uint8)
         by_episode = np.argsort(self.episode, kind="stable")
         starts = np.searchsorted(self.episode[by_episode], range(1, len(self.takes)))
-        for frames, rows in zip(watch(self.takes, setup), np.split(by_episode, starts), strict=True):
-            anchors[rows] = frames[self.step[rows]]
+        games: dict[str, Env] = {}
+        with ExitStack() as opened:
+            bar = tqdm(self.takes, setup.label, unit="episode", delay=1)
+            for take, rows in zip(bar, np.split(by_episode, starts), strict=True):
+                steps = self.step[rows].tolist()
+                if not steps:
+                    continue
+                if key in take.drawn.get(steps[0], ()):
+                    frames = np.array([take.drawn[step][key] for step in steps])
+                else:
+                    if take.task not in games:
+                        games[take.task] = opened.enter_context(view.under(task=take.task).make())
+                    frames = checked_replay(take, games[take.task], setup)[steps]
+                anchors[rows] = finish(frames, setup)
         return anchors
-
-
-def watch(takes: list[Take], setup: Setup) -> Iterator[np.ndarray]:
-    """Each take's observations under the setup's view. Only those that were driven under another are played again."""
-    view = drawable(setup)
-    games: dict[str, Env] = {}
-    total = sum(len(take.actions) for take in takes)
-    with ExitStack() as opened, tqdm(desc=setup.label, total=total, unit="step", delay=1) as bar:
-        for take in takes:
-            frames = take.frames
-            if frames is None or take.view is None or take.view.view != view.view:
-                if take.task not in games:
-                    games[take.task] = opened.enter_context(view.under(task=take.task).make())
-                frames = checked_replay(take, games[take.task], setup)
-            yield finish(frames, setup)
-            bar.update(len(frames))
-
-
-def farthest_points(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Indices of points, each as far as can be from those before it, measured along the 32 main axes."""
-    centred = (points - points.mean(0)).astype(np.float32)
-    _, axes = np.linalg.eigh(centred.T @ centred)
-    projected = centred @ axes[:, -32:]
-    squares = np.square(projected).sum(1)
-    gaps = np.full(len(points), np.inf, np.float32)
-    chosen = [int(rng.integers(len(points)))]
-    while len(chosen) < count:
-        last = chosen[-1]
-        gaps = np.minimum(gaps, squares + squares[last] - 2 * (projected @ projected[last]))
-        gaps[last] = -np.inf
-        chosen.append(int(gaps.argmax()))
-    return np.array(chosen)
-
-
-def default_steps(num_anchors: int) -> int:
-    return max(2 * num_anchors, 2000)
-
-
-def record(
-    drivers: list[Driver],
-    num_anchors: int,
-    steps: int | None = None,
-    random_actions: float = 0.1,
-    seed: int = 0,
-    spread_over: Setup | None = None,
-) -> Recording:
-    """Let the drivers share `steps` equally. Anchors are drawn at random, or spread over what one view shows."""
-    steps = steps or default_steps(num_anchors)
-    for driver in drivers:
-        check_room(steps, driver.setup)
-    rng = np.random.default_rng(seed)
-    takes = []
-    with tqdm(desc="driving", total=steps, unit="step", delay=1) as bar:
-        for index, driver in enumerate(drivers):
-            share = len(range(index, steps, len(drivers)))
-            for take in drive(driver, share, random_actions, rng):
-                takes.append(take)
-                bar.update(len(take.actions))
-
-    candidates = np.arange(steps)
-    if spread_over:
-        newest = (frame for frames in watch(takes, spread_over) for frame in frames[:, -1])
-        thumbnails = [cv2.resize(frame, (12, 12), interpolation=cv2.INTER_AREA).ravel() for frame in newest]
-        candidates = farthest_points(np.array(thumbnails), num_anchors, rng)
-    chosen = rng.permutation(candidates)[:num_anchors]  # shuffled, so that any prefix is a fair sample
-
-    lengths = [len(take.actions) for take in takes]
-    episode = np.repeat(np.arange(len(takes)), lengths)
-    step = np.concatenate([np.arange(length) for length in lengths])
-    return Recording(takes, episode[chosen], step[chosen])
 
 
 class Solo(NamedTuple):
@@ -236,34 +134,3 @@ class Solo(NamedTuple):
     rewards: np.ndarray
     episode: np.ndarray
     seeds: np.ndarray  # of the episodes
-
-
-def play_alone(driver: Driver, seeds: range, steps: int, random_actions: float = 0.1, seed: int = 0) -> Solo:
-    setup = driver.setup
-    assert callable(driver.policy)
-    check_room(steps, setup)
-    rng = np.random.default_rng([seed, seeds.start])
-    longest = min(math.ceil(steps / MIN_EPISODES), 1600 // setup.frame_skip)
-    frames = np.empty((steps, *setup.shape), np.uint8)
-    buttons, rewards, episodes, started = [], [], [], []
-    numbering = setup.suite.buttons(setup.task)
-    steps_left = 0  # in this episode
-    with setup.make() as env:
-        continuous = is_continuous(env.action_space)
-        for step in tqdm(range(steps), desc=setup.label, unit="step", delay=1):
-            if not steps_left:
-                started.append(seeds[rng.integers(len(seeds))])
-                observation, _ = env.reset(seed=started[-1])
-                steps_left = longest
-            [outputs] = driver.policy(observation[None])
-            if rng.random() < random_actions:
-                action = choose(np.zeros_like(outputs), continuous, rng)
-            else:
-                action = choose(outputs, continuous, rng if driver.sampled else None)
-            observation, reward, terminated, truncated, _ = env.step(action)
-            steps_left = 0 if terminated or truncated else steps_left - 1
-            frames[step] = observation
-            buttons.append(numbering[action] if numbering else action)
-            rewards.append(reward)
-            episodes.append(len(started) - 1)
-    return Solo(frames, np.array(buttons), np.array(rewards), np.array(episodes), np.array(started))

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from envs.atari import short_name
+from envs.atari import Camera, short_name
 from envs.backgrounds import OWN_BACKGROUNDS, picture_id
 from envs.changes import CHANGES, Changed, Greyed
 from envs.files import from_hint, to_hint
@@ -21,7 +21,7 @@ LIMITS = {
     "noop_max": (0, 1000),
 }
 PREPROCESSING = ("size", "frame_skip", "frame_stack", "crop", "max_pool", "grey")
-COMMON_MODULES = ("actions", "changes", "episodes", "setups", "vector")
+COMMON_MODULES = ("actions", "changes", "episodes", "lanes", "setups", "vector")
 
 
 def split_visual(visual: str) -> tuple[str, str]:
@@ -133,6 +133,11 @@ class Setup:
         return self.frame_stack, self.size, self.size, 1 if self.grey else 3
 
     @property
+    def episode_length(self) -> int:
+        """About how many actions a well played episode takes."""
+        return self.suite.episode_frames // self.frame_skip
+
+    @property
     def preprocessing(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in PREPROCESSING}
 
@@ -170,6 +175,10 @@ class Setup:
         """All that decides which frames a recording gives. A picture counts by its content, wherever it lies."""
         look = {"env_id": self.env_id, "visual": self.content, "background": self.replaced_colour}
         return look | self.preprocessing
+
+    @property
+    def view_key(self) -> str:
+        return fingerprint(self.view)
 
     @property
     def paint(self) -> str:
@@ -212,3 +221,11 @@ class Setup:
         if self.grey and not settings.get("grey"):
             env = Greyed(env)
         return env
+
+    def add_camera_to(self, env: Env) -> Camera | None:
+        """Have an env of this game show this view beside its own, if it can. Only a replay gives the others."""
+        if self.change or not self.suite.add_camera:
+            return None
+        self.check_picture()
+        preprocessing = {name: value for name, value in self.preprocessing.items() if name != "frame_skip"}
+        return self.suite.add_camera(env, self.look, self.background, **preprocessing)

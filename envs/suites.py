@@ -35,6 +35,8 @@ class Suite:
     rules: Callable[[str], Any] = lambda task: None  # and what a task's name stands for
 
     # Playing
+    episode_frames: int = 250  # about how long a well played episode is
+    is_built_in: bool = True  # whether another process can make its envs with none of the user's code
     sampled: bool = False  # whether it is scored with sampled actions
     endless: bool = False  # whether its time limit only guards against a game that never ends
     has_one_start: bool = False  # whether different seeds can give the same episode
@@ -43,6 +45,7 @@ class Suite:
     # Recording and stitching
     known_to_repeat: bool = True  # under one seed and the same actions
     scripted_driver: Callable[[Env, float], int] | None = None
+    add_camera: Callable[..., atari.Camera] | None = None  # if one game can show several views at once
     recolour: Callable[[np.ndarray, str, str], np.ndarray] | None = None
     num_anchors: int = 8000  # how many a stitch records for itself
     is_centred: bool = False  # whether encoders that stack its frames subtract their visual's `usual_colour`
@@ -68,6 +71,7 @@ CARRACING = Suite(
     modules=("carracing", "race", "renderer", "track"),
     paint=lambda visual: [carracing.look(visual, episode) for episode in range(len(carracing.MULTICOLOR))],
     rules=lambda task: carracing.TASKS[task],
+    episode_frames=1000,
     buttons=lambda task: carracing.TASKS[task].actions,
     scripted_driver=carracing.follow_track,
     recolour=carracing.recolour,
@@ -104,9 +108,11 @@ ATARI = Suite(
     task_name=atari_task,
     modules=("atari", "backgrounds", "pictures", "shrinker"),
     paint=backgrounds.COLOURS.get,
+    episode_frames=8000,
     sampled=True,
     endless=True,
     has_one_start=True,
+    add_camera=atari.add_camera,
     is_centred=True,
 )
 
@@ -121,6 +127,7 @@ GYM = Suite(
     task_name=lambda task: keywords_name(task, "standard"),
     modules=("gym_envs", "keywords"),
     user_files=gym_ids.source_files,
+    is_built_in=False,
     known_to_repeat=False,
     num_anchors=4000,
 )

@@ -25,9 +25,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import stitch_eval
 from envs import Refusal, files
 from envs.fingerprints import script_code
-from envs.vector import usable_cores
+from envs.machine import usable_cores
 from experiments.checks import check_jobs, check_unedited, current_code, script_path
-from experiments.jobs import Job, Plan, Scoring, Training, with_needs
+from experiments.jobs import Job, Plan, Scoring, with_needs
 from experiments.launchers import Local, Slurm, visible_gpus
 from experiments.ledger import Ledger
 from experiments.study import Study, options, read_study
@@ -69,11 +69,8 @@ class Args:
 
 
 def start(job: Job, args: Args, logs: Path, width: int, running: Collection[Any]) -> Local | Slurm:
-    command = [sys.executable, str(script_path(job))]
-    if isinstance(job, Training):
-        workers = args.slurm_cpus if args.slurm else max(usable_cores() // width, 1)
-        command += ["--num-workers", str(workers)]
-    command += job.flags
+    workers = args.slurm_cpus if args.slurm else max(usable_cores() // width, 1)
+    command = [sys.executable, str(script_path(job)), "--num-workers", str(workers), *job.flags]
     log = logs / f"{job.name}.log"
     if args.slurm:
         return Slurm(

@@ -16,15 +16,17 @@ def wobble(observations):
 
 
 @pytest.mark.parametrize("game", ["CarRacing", "Breakout"])
-def test_an_episode_does_not_depend_on_how_many_run_at_once(game):
+def test_an_episode_does_not_depend_on_how_many_run_at_once_or_where(game, monkeypatch):
+    monkeypatch.setattr("envs.lanes.FRAMES_FOR_A_WORKER", 1)
     setup = envs.Setup(game, "green", size=24, frame_skip=4, sticky_actions=0.25)
 
-    def played(batch):
-        episodes = envs.play(setup, lambda seen: wobble(seen)[:, :4], range(3), sampled=True, max_steps=60, batch=batch)
+    def played(lanes, workers=1):
+        monkeypatch.setattr("envs.lanes.LANES", lanes)
+        episodes = envs.play(setup, lambda seen: wobble(seen)[:, :4], range(3), True, max_steps=60, num_workers=workers)
         return sorted(episodes, key=lambda episode: episode.seed)
 
-    alone = played(batch=1)
-    assert alone == played(batch=3)
+    alone = played(lanes=1)
+    assert alone == played(lanes=3) == played(lanes=2, workers=2)
     assert len({tuple(episode.actions) for episode in alone}) == 3
     assert all(episode.capped and len(episode.actions) == 60 for episode in alone)
 

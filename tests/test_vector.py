@@ -58,13 +58,13 @@ def test_the_vector_env_matches_gymnasiums_in_same_step_mode(workers):
             if truncated.all():
                 assert np.array_equal(ours.last_observations, np.stack(info["final_obs"]))
                 assert np.allclose(outcomes["score"], info["final_info"]["episode"]["r"])
-    assert [process.poll() is not None for process in ours.processes] == [True] * (workers - 1)
+    assert [process.poll() is not None for process in ours.workers.processes] == [True] * (workers - 1)
 
 
 def test_a_dead_worker_is_reported():
     with envs.VectorEnv(SETUP.make, [1, 2], SETUP.shape, workers=2) as games:
-        games.processes[0].kill()
-        games.processes[0].wait()
+        games.workers.processes[0].kill()
+        games.workers.processes[0].wait()
         with pytest.raises(envs.Refusal, match="worker died"):
             games.step(np.zeros(2))
 
@@ -72,7 +72,7 @@ def test_a_dead_worker_is_reported():
 def test_rows_of_floats_reach_their_envs_which_outlive_signals_and_are_closed():
     with envs.VectorEnv(echo(), [1, 2, 3], (1,), 2, gym.spaces.Box(-1, 1, (2,))) as games:
         for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
-            games.processes[0].send_signal(number)
+            games.workers.processes[0].send_signal(number)
         assert games.step(np.array([[0.5, 0], [0.25, -1], [0, 0.125]]))["reward"].tolist() == [0.5, -9.75, 1.25]
         assert os.listdir() == []
     assert sorted(os.listdir()) == ["closed_1", "closed_2", "closed_3"]
@@ -114,7 +114,7 @@ def test_workers_map_one_copy_of_a_background_and_nothing_in_dev_shm():
     Image.new("RGB", (8, 8), (1, 2, 250)).save("sky.png")
     with envs.VectorEnv(lambda: envs.make_atari("Pong", "sky.png", 16), [1, 2], (4, 16, 16, 3), 2) as games:
         assert games.observations[:, 0, 8, 8].tolist() == [[1, 2, 250]] * 2
-        ours, theirs = (Path(f"/proc/{pid}/maps").read_text() for pid in (os.getpid(), games.processes[0].pid))
+        ours, theirs = (Path(f"/proc/{pid}/maps").read_text() for pid in (os.getpid(), games.workers.processes[0].pid))
     inodes = [{line.split()[4] for line in maps.splitlines() if "memfd:envs" in line} for maps in (ours, theirs)]
     assert len(inodes[1]) >= 2, "the table and the background"
     assert inodes[1] <= inodes[0]

@@ -44,13 +44,17 @@ def make_background(rng: np.random.Generator, side: int) -> np.ndarray:
     return cv2.GaussianBlur((picture + shade).clip(0, 255).astype(np.uint8), (0, 0), rng.uniform(0.3, 2))
 
 
+def flat_looks(setup: envs.Setup) -> list[envs.Setup]:
+    """The game on black and on blue, which between them tell how much of each pixel is background."""
+    camera = "-far" if not setup.is_atari and setup.look.endswith("far") else ""
+    return [setup.under(f"{colour}{camera}", grey=False) for colour in ("000000", "0000c8")]
+
+
 class AnyBackground:
     """A recording's moments, over a made-up background that is new at every look, and may be panning."""
 
     def __init__(self, recording: envs.Recording, setup: envs.Setup, seed: int) -> None:
-        camera = "-far" if not setup.is_atari and setup.look.endswith("far") else ""
-        self.on_black = recording.frames(setup.under(f"000000{camera}", grey=False))
-        self.on_blue = recording.frames(setup.under(f"0000c8{camera}", grey=False))
+        self.on_black, self.on_blue = map(recording.frames, flat_looks(setup))
         self.setup = setup
         self.rng = np.random.default_rng(seed)
         self.backgrounds = [make_background(self.rng, 224) for _ in trange(1000, desc="painting", delay=1)]
@@ -65,7 +69,7 @@ class AnyBackground:
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         on_black = self.on_black[rows].astype(np.float32)
         on_blue = self.on_blue[rows]
-        share = (on_blue[..., 2:] - on_black[..., 2:]) / 200  # how much of each pixel is background
+        share = (on_blue[..., 2:] - on_black[..., 2:]) / 200
         pattern = on_black[..., :1] - on_blue[..., :1]  # CarRacing's grass, which is lighter or darker than its ground
         tints = self.rng.uniform(-2, 0, (len(rows), 1, 1, 1, 3)).astype(np.float32)
         backgrounds = np.array([self.pan() for _ in rows])[..., self.rng.permutation(3)]
@@ -131,10 +135,11 @@ def distil(agent: Player, visual: str, steps: int | None = None, seed: int = 0) 
     if is_any(visual) and agent.setup.suite.name == "gym":
         raise Refusal(f"{agent.setup.env_id} has no background that `any` could replace: name one look with --visual")
     setup = agent.setup if is_any(visual) else agent.setup.under(visual)
-    setup.under("000000" if is_any(visual) else None).make().close()  # a look that cannot be drawn is refused now
+    looks = flat_looks(setup) if is_any(visual) else [setup]
+    looks[0].make().close()  # a look that cannot be drawn is refused now
 
     with repeatable(seed):
-        recording = envs.record([agent.driver()], PAIRS, steps=PAIRS, seed=seed)
+        recording = envs.record([agent.driver()], PAIRS, seed=seed, views=[agent.setup, *looks])
         old = recording.frames(agent.setup)
         new = AnyBackground(recording, setup, seed) if is_any(visual) else recording.frames(setup)
         channels = frames_at_once(agent) * setup.shape[-1]

@@ -25,7 +25,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # a checkout ne
 import envs
 from envs import Refusal
 from envs.files import write_file
-from stitch_eval import Agent, Player, RelativeHead, affine, load_agent, parse_flags, run_command
+from stitch_eval import Agent, Player, load_agent, parse_flags, run_command
 
 PRODUCER = "zero-shot-stitching"
 MAX_BYTES = 2**31  # all that one ONNX file can hold
@@ -43,17 +43,11 @@ class Args:
 
 
 class Outputs(nn.Module):
-    """Observations to the controller's outputs. ONNX cannot solve equations, so a head's are solved here, once."""
+    """Observations to the controller's outputs."""
 
     def __init__(self, network: Agent) -> None:
         super().__init__()
         self.network = copy.deepcopy(network).cpu()
-        head = self.network.head
-        if isinstance(head, RelativeHead) and head.decorrelate:
-            head.decorrelate = False
-            count = len(head.anchors)
-            overlap = head(head.anchors).double() + torch.eye(count)
-            self.network.head = nn.Sequential(head, affine(overlap.inverse(), torch.zeros(count)))
 
     def forward(self, observations: Tensor) -> Tensor:
         return self.network(observations)[0]

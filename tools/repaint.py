@@ -51,7 +51,7 @@ def recorded_frames(path: str | Path, setup: envs.Setup) -> np.ndarray:
     with setup.make() as env:
         for picture in tqdm(islice(read_frames(path), MAX_RECORDED), desc="reading", unit="frame", delay=1):
             if setup.is_atari and picture.shape[:2] != (setup.size, setup.size):
-                shrinker = env.get_wrapper_attr("shrinker")
+                shrinker = env.get_wrapper_attr("cameras")[0].shrinker
                 height, width = shrinker.env.ale.getScreenDims()
                 picture = cv2.resize(picture, (width, height), interpolation=cv2.INTER_AREA)[shrinker.rows]
             frame = shrink(picture, setup.size)

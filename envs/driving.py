@@ -1,0 +1,199 @@
+"""Making recordings: drivers that play whole games, well and badly, and agents that play alone."""
+
+import itertools
+import math
+from collections.abc import Container, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from tqdm import tqdm
+
+from envs.actions import Action, choose, is_continuous, random_action
+from envs.episodes import ANCHOR_SEEDS
+from envs.lanes import Policy, Turns, side_by_side, workers_for
+from envs.recordings import Recording, Solo, Take, check_room, drawable, finish
+from envs.setups import Setup
+from envs.suites import Env
+
+# A driver plays in eight lanes, each with its own share of random actions. Clean play reaches the end of a game, and
+# clumsy play shows the states that a stitched agent meets after a mistake.
+CLUMSINESS = (0.0, 0.0, 0.0, 0.02, 0.05, 0.1, 0.2, 0.4)
+SOLO_CLUMSINESS = 0.1
+SOLO_EPISODES = 5  # at least, so that whole episodes can be held out
+
+
+class Driver(NamedTuple):
+    """Who plays, and under which view and task."""
+
+    setup: Setup
+    policy: Policy | str  # or "scripted", or "random"
+    sampled: bool = True
+
+
+class Stint(NamedTuple):
+    """One lane's part of a recording."""
+
+    steps: range  # as the whole recording numbers them
+    seed: tuple[int, ...]
+    random_actions: float
+    kept: Container[int]  # the steps whose frames are wanted
+    views: list[Setup]  # and under which views
+
+
+def drive_lane(setup: Setup, style: str, stint: Stint, env: Env) -> Turns[tuple[int, list[Take]]]:
+    """Play episodes until the stint's steps are used. The style is sampled, greedy, scripted or random."""
+    rng = np.random.default_rng(stint.seed)
+    wanted = {view.view_key: view for view in stint.views}
+    own_key = drawable(setup).view_key
+    cameras = {key: camera for key, view in wanted.items() if key != own_key and (camera := view.add_camera_to(env))}
+
+    def act(outputs: np.ndarray, speed: float) -> Action:
+        if style == "random" or rng.random() < stint.random_actions:
+            return random_action(env.action_space, rng)
+        if style == "scripted":
+            assert setup.suite.scripted_driver
+            return setup.suite.scripted_driver(env, speed)
+        return choose(outputs, is_continuous(env.action_space), rng if style == "sampled" else None)
+
+    takes: list[Take] = []
+    is_over = True
+    for step in stint.steps:
+        if is_over:
+            take = Take(int(rng.integers(ANCHOR_SEEDS.start, ANCHOR_SEEDS.stop)), setup.task, [], [])
+            takes.append(take)
+            speed = rng.uniform(50, 120)  # of the scripted driver
+            observation, _ = env.reset(seed=take.seed)
+        outputs = yield finish(observation, setup)
+        action = act(outputs, speed)
+        observation, reward, terminated, truncated, _ = env.step(action)
+        is_over = terminated or truncated
+        if step in stint.kept:
+            seen = {key: camera.observation for key, camera in cameras.items()}
+            if own_key in wanted:
+                seen[own_key] = observation
+            take.drawn[len(take.actions)] = seen
+        take.actions.append(action)
+        take.rewards.append(float(reward))
+    return stint.steps.start, takes
+
+
+def drive(driver: Driver, stints: list[Stint], num_workers: int | None, bar: tqdm) -> list[Take]:
+    def policy(observations: np.ndarray) -> np.ndarray:
+        bar.update(len(observations))
+        return driver.policy(observations) if callable(driver.policy) else np.zeros((len(observations), 0))
+
+    style = "sampled" if driver.sampled else "greedy"
+    if isinstance(driver.policy, str):
+        style = driver.policy
+    jobs = [partial(drive_lane, driver.setup, style, stint) for stint in stints]
+    num_workers = workers_for(driver.setup, sum(len(stint.steps) for stint in stints), num_workers)
+    by_start = dict(side_by_side(drawable(driver.setup), policy, jobs, min(num_workers, len(jobs))))
+    return [take for start in sorted(by_start) for take in by_start[start]]
+
+
+def farthest_points(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Indices of points, each as far as can be from those before it, measured along the 32 main axes."""
+    centred = (points - points.mean(0)).astype(np.float32)
+    _, axes = np.linalg.eigh(centred.T @ centred)
+    projected = centred @ axes[:, -32:]
+    squares = np.square(projected).sum(1)
+    gaps = np.full(len(points), np.inf, np.float32)
+    chosen = [int(rng.integers(len(points)))]
+    while len(chosen) < count:
+        last = chosen[-1]
+        gaps = np.minimum(gaps, squares + squares[last] - 2 * (projected @ projected[last]))
+        gaps[last] = -np.inf
+        chosen.append(int(gaps.argmax()))
+    return np.array(chosen)
+
+
+def default_steps(num_anchors: int, setup: Setup) -> int:
+    """Twice the anchors, and enough for a whole episode in each lane."""
+    return max(2 * num_anchors, len(CLUMSINESS) * setup.episode_length)
+
+
+def parts(steps: range, count: int) -> list[range]:
+    """That many runs of about one length, less any that are empty."""
+    edges = [len(steps) * index // count for index in range(count + 1)]
+    return [steps[start:stop] for start, stop in itertools.pairwise(edges) if start < stop]
+
+
+def record(
+    drivers: list[Driver],
+    num_anchors: int,
+    steps: int | None = None,
+    random_actions: float | None = None,
+    seed: int = 0,
+    spread_over: Setup | None = None,
+    views: Sequence[Setup] = (),
+    num_workers: int | None = 1,
+) -> Recording:
+    """Let the drivers share `steps` equally. Anchors are drawn at random, or spread over what one view shows.
+
+    Of `views`, by default the first driver's, those that need no replay are drawn on the way.
+    """
+    steps = steps or default_steps(num_anchors, drivers[0].setup)
+    rng = np.random.default_rng(seed)
+    chosen = rng.permutation(steps)  # shuffled, so that any prefix is a fair sample
+    if spread_over:
+        views = [spread_over]  # every step is a candidate
+    else:
+        chosen = chosen[:num_anchors]
+    views = views or [drivers[0].setup]
+    for view in views:
+        check_room(len(chosen), view)
+
+    kept = set(chosen.tolist())
+    takes = []
+    with tqdm(desc="driving", total=steps, unit="step", delay=1) as bar:
+        for index, (driver, share) in enumerate(zip(drivers, parts(range(steps), len(drivers)), strict=False)):
+            wanted = [drawable(driver.setup.seen_as(view)) for view in views]
+            stints = []
+            for lane, part in enumerate(parts(share, len(CLUMSINESS))):
+                clumsiness = CLUMSINESS[lane] if random_actions is None else random_actions
+                stints.append(Stint(part, (seed, index, lane), clumsiness, kept.intersection(part), wanted))
+            takes += drive(driver, stints, num_workers, bar)
+
+    lengths = [len(take.actions) for take in takes]
+    episode = np.repeat(np.arange(len(takes)), lengths)
+    step = np.concatenate([np.arange(length) for length in lengths])
+    if spread_over:
+        newest = Recording(takes, episode, step).frames(spread_over)[:, -1]
+        thumbnails = [cv2.resize(frame, (12, 12), interpolation=cv2.INTER_AREA).ravel() for frame in newest]
+        chosen = rng.permutation(farthest_points(np.array(thumbnails), num_anchors, rng))
+    return Recording(takes, episode[chosen], step[chosen])
+
+
+def play_alone(driver: Driver, seeds: range, steps: int, random_actions: float | None = None, seed: int = 0) -> Solo:
+    setup = driver.setup
+    assert callable(driver.policy)
+    if random_actions is None:
+        random_actions = SOLO_CLUMSINESS
+    check_room(steps, setup)
+    rng = np.random.default_rng([seed, seeds.start])
+    longest = min(math.ceil(steps / SOLO_EPISODES), 1600 // setup.frame_skip)
+    frames = np.empty((steps, *setup.shape), np.uint8)
+    buttons, rewards, episodes, started = [], [], [], []
+    numbering = setup.suite.buttons(setup.task)
+    steps_left = 0  # in this episode
+    with setup.make() as env:
+        continuous = is_continuous(env.action_space)
+        for step in tqdm(range(steps), desc=setup.label, unit="step", delay=1):
+            if not steps_left:
+                started.append(seeds[rng.integers(len(seeds))])
+                observation, _ = env.reset(seed=started[-1])
+                steps_left = longest
+            [outputs] = driver.policy(observation[None])
+            if rng.random() < random_actions:
+                action = choose(np.zeros_like(outputs), continuous, rng)
+            else:
+                action = choose(outputs, continuous, rng if driver.sampled else None)
+            observation, reward, terminated, truncated, _ = env.step(action)
+            steps_left = 0 if terminated or truncated else steps_left - 1
+            frames[step] = observation
+            buttons.append(numbering[action] if numbering else action)
+            rewards.append(reward)
+            episodes.append(len(started) - 1)
+    return Solo(frames, np.array(buttons), np.array(rewards), np.array(episodes), np.array(started))

@@ -1,0 +1,91 @@
+"""Several games played side by side, so that one call of a policy serves them all, on any number of cores."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from envs.machine import usable_cores
+from envs.setups import Setup
+from envs.suites import Env
+from envs.workers import Workers
+
+Result = TypeVar("Result")
+Policy = Callable[[np.ndarray], np.ndarray]  # a batch of observations to the controller's outputs for each
+Turns = Generator[np.ndarray, np.ndarray, Result]  # it yields an observation, and is sent the policy's outputs for it
+
+LANES = 16
+FRAMES_FOR_A_WORKER = 20_000  # any fewer take less time to play than a worker takes to start
+
+
+class Finished(NamedTuple):
+    result: Any
+
+
+class Share:
+    """The lanes that one process plays. A lane keeps its environment from one job to the next."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.opened = ExitStack()
+        self.envs: dict[int, Env] = {}
+        self.turns: dict[int, Turns[Any]] = {}
+
+    def advance(self, orders: dict[int, Any]) -> dict[int, np.ndarray | Finished]:
+        """Each lane's order is a new job, or the outputs for its last observation."""
+        return {lane: self.advance_lane(lane, order) for lane, order in orders.items()}
+
+    def advance_lane(self, lane: int, order: Any) -> np.ndarray | Finished:
+        if lane not in self.envs:
+            self.envs[lane] = self.opened.enter_context(self.setup.make())
+        if callable(order):
+            self.turns[lane] = order(self.envs[lane])
+            return next(self.turns[lane])
+        try:
+            return self.turns[lane].send(order)
+        except StopIteration as end:
+            return Finished(end.value)
+
+    def close(self) -> None:
+        self.opened.close()
+
+
+def workers_for(setup: Setup, steps: int, asked: int | None) -> int:
+    """How many processes should share that many steps."""
+    if not setup.suite.is_built_in:
+        return 1
+    worthwhile = max(steps * setup.frame_skip // FRAMES_FOR_A_WORKER, 1)
+    return min(asked or usable_cores(), worthwhile, LANES)
+
+
+def side_by_side(
+    setup: Setup, policy: Policy, jobs: Iterable[Callable[[Env], Turns[Result]]], num_workers: int = 1
+) -> Iterator[Result]:
+    """Yield each job's result as it ends. The policy meets the same batches whatever the number of workers."""
+    waiting = iter(jobs)
+    orders: dict[int, Any] = {}
+    with closing(Workers(partial(Share, setup), num_workers)) as workers:
+        if num_workers > 1:
+            setup.make().close()  # so that a background is decoded once for all
+        while True:
+            free = [lane for lane in range(LANES) if lane not in orders]
+            orders.update(zip(free, islice(waiting, len(free)), strict=False))
+            if not orders:
+                return
+            shares: list[dict[int, Any]] = [{} for _ in range(num_workers)]
+            for lane, order in orders.items():
+                shares[lane % num_workers][lane] = order
+            replies = workers.call("advance", [(share,) for share in shares])
+
+            observations = {}
+            for lane in orders:
+                reply = replies[lane % num_workers][lane]
+                if isinstance(reply, Finished):
+                    yield reply.result
+                else:
+                    observations[lane] = reply
+            outputs = policy(np.array(list(observations.values()))) if observations else []
+            orders = dict(zip(observations, outputs, strict=True))
