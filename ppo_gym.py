@@ -1236,8 +1236,6 @@ def run_command(command: Callable[[], object]) -> None:
         sys.exit(f"error: {' '.join(str(error).splitlines())}")
     except (torch.OutOfMemoryError, MemoryError) as error:
         sys.exit(f"error: out of memory ({str(error).partition('. ')[0]}): free some, or choose another --device")
-    except (PermissionError, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
-        sys.exit(f"error: cannot use {error.filename} ({error.strerror}): choose another path")
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -141,7 +141,7 @@ def test_a_look_that_is_more_than_colours_is_found_out(look, monkeypatch):
     cv2.imwrite("picture.png", np.random.default_rng(0).integers(256, size=(21, 16, 3), dtype=np.uint8))
     agent, visual = (CAR, "far") if look == "camera" else (PONG, "picture.png")
     assert "--method distil" in refusal(adapt, agent, "--visual", visual, "--out", "new", "--save-anchors", "new/a.npz")
-    assert [path.name for path in Path("new").iterdir()] == ["repainted.png"]
+    assert [path.name for path in Path("new").glob("[!.]*")] == ["repainted.png"]
 
 
 @pytest.fixture(params=["motion", "per_frame", "grey", "stitched", "relative"])

@@ -194,7 +194,7 @@ def test_a_flickering_game_shows_its_rocks_and_its_ship_by_default():
 
     assert ship_and_rocks() == (True, True)
     assert sum(ship_and_rocks(max_pool=False)) == 1
-    assert not envs.make_atari("ALE/Pong-v5").max_pool
+    assert not envs.needs_max_pool("ALE/Pong-v5")
 
 
 def test_other_spellings_of_a_game_lead_to_that_game():

@@ -84,13 +84,18 @@ def test_a_checkpoint_resumes_with_its_weights_optimisers_and_curve(script, run,
 
 def test_an_anchor_set_takes_another_view_and_keeps_all_that_it_had():
     stored = dict(np.load("paired.npz"))
-    same = ("--visuals", "blue", "--size", 32, "--frame-skip", 8, "--num-anchors", 60, "--steps", 100)
-    call(collect_anchors, *same, "--out", "fresh.npz")
+    set_id = envs.Anchors.read("paired.npz").id
     call(collect_anchors, "--add", "--visuals", "blue", "--out", "paired.npz")
     now = np.load("paired.npz")
     assert all(np.array_equal(now[name], stored[name]) for name in stored if name != "meta")
-    assert np.array_equal(now["frames_2"], np.load("fresh.npz")["frames_0"])
-    assert envs.Anchors.read("paired.npz").id == envs.Anchors.read("fresh.npz").id
+    assert envs.Anchors.read("paired.npz").id == set_id
+
+    env = envs.make_carracing("blue", size=32, frame_skip=8)
+    env.reset(seed=int(stored["seeds"][0]))
+    replayed = np.array([env.step(action)[0] for action in stored["actions"][: stored["lengths"][0]]])
+    of_first_episode = stored["episode"] == 0
+    assert of_first_episode.any()
+    assert np.array_equal(now["frames_2"][of_first_episode], replayed[stored["step"][of_first_episode]])
 
 
 @pytest.mark.parametrize(("script", "game"), [(ppo_carracing, ()), (ppo_atari, ("--env-id", "Breakout"))])
@@ -100,5 +105,5 @@ def test_a_copied_trainer_still_trains_on_new_anchors_to_the_weights_that_todays
     flags = (*TINY, *game, "--head", "relative", "--anchors", "new.npz", "--num-anchors", 16, "--capture-video")
     call(stitch_eval.load_script(copy), *flags, "--num-workers", 2, "--run-dir", "then")
     call(script, *flags, "--run-dir", "now")
-    torch.testing.assert_close(weights("then"), weights("now"), rtol=0, atol=0)
+    torch.testing.assert_close(weights("then"), weights("now"), rtol=0, atol=1e-5)  # a decorrelated head rounds otherwise
     call(stitch_eval, "--encoders", "then", *PLAY, "--out", "then.csv")

@@ -20,8 +20,9 @@ def run(*command):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_four_commands_train_collect_and_stitch(source, tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "envs", "project/envs", ignore=shutil.ignore_patterns("__pycache__"))
+def test_every_command_works_outside_the_checkout(source, tmp_path, monkeypatch):
+    for package in ("envs", "tools"):
+        shutil.copytree(ROOT / package, f"project/{package}", ignore=shutil.ignore_patterns("__pycache__"))
     for path in [*ROOT.glob("*.py"), *(ROOT / name for name in ("pyproject.toml", "README.md", "LICENSE"))]:
         shutil.copy(path, "project")
     if source == "wheel":
@@ -47,18 +48,17 @@ def test_the_four_commands_train_collect_and_stitch(source, tmp_path, monkeypatc
     if source == "git" and not os.environ.get("FULL_INSTALL"):
         return  # pip builds the same wheel from a git URL, and each command takes seconds to start
     run(commands / "ppo-atari", *TINY, "--env-id", "Breakout", "--run-dir", "breakout")
-    run(
-        commands / "collect-anchors",
-        "--drivers",
-        "breakout",
-        "--visuals",
-        "plain",
-        "red",
-        "--num-anchors",
-        20,
-        "--steps",
-        20,
-    )
+    sizes = ("--num-anchors", 20, "--steps", 20)
+    run(commands / "collect-anchors", "--drivers", "breakout", "--visuals", "plain", "red", *sizes)
     agents = ("--encoders", "untrained:red", "--controllers", "breakout", "--anchors", "anchors/anchors.npz")
     run(commands / "stitch-eval", *agents, "--episodes", 1)
     assert [(row["env_id"], row["play_visual"]) for row in rows("scores.csv")] == [("BreakoutNoFrameskip-v4", "red")]
+
+    shutil.copy(ROOT / "examples/catch.py", "my_game.py")
+    run(commands / "ppo-gym", *TINY, "--env-id", "my_game:Catch-v0", "--num-workers", 2, "--run-dir", "catch")
+    run(commands / "stitch-compare", "catch", "--out", "figures")
+    assert Path("figures/table.csv").exists()
+    run(commands / "stitch-export", "car", "--out", "car.onnx")
+    assert Path("car.onnx").exists()
+    for tool in ("stitch-adapt", "stitch-import"):
+        run(commands / tool, "--help")

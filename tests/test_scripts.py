@@ -15,6 +15,8 @@ SCRIPTS = (*TRAINERS, "collect_anchors", "stitch_eval")
 # What may differ between any two scripts, and besides that between two trainers.
 PARTICULAR_TO_A_SCRIPT = {"Args", "RANGES", "parse_args", "experiment"}
 PARTICULAR_TO_A_GAME = {"PAPER", "preset_defaults", "make_setup", "env_maker", "make_encoder"}
+# ppo_gym.py alone has continuous actions, scales any env's rewards, and has one network.
+PARTICULAR_TO_GYM = {"make_agent", "sample", "logprobs_and_entropy", "act", "rollout", "train", "agent_file"}
 # The flags whose defaults and help are tuned for each game.
 TUNED = {"preset", "visual", "task", "env_id", "size", "frame_skip", "frame_stack", "network", "decorrelate"}
 TUNED |= {"total_timesteps", "gamma", "eval_every", "eval_episodes"}
@@ -42,6 +44,8 @@ def definitions(script):
 def test_shared_definitions_are_identical(first, second):
     ours, theirs = definitions(first), definitions(second)
     shared = ours.keys() & theirs.keys() - PARTICULAR_TO_A_SCRIPT - PARTICULAR_TO_A_GAME
+    if "ppo_gym" in (first, second):
+        shared -= PARTICULAR_TO_GYM
     assert {"Encoder", "RelativeHead", "Agent", "load_torch", "upgrade", "parse_flags"} <= shared
     assert {name: ours[name] for name in shared} == {name: theirs[name] for name in shared}
 

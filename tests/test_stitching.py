@@ -118,7 +118,7 @@ def test_agreement_and_its_chance_level_are_counted_on_the_held_out_anchors(tiny
     call(collect_anchors, "--drivers", green.name, "--encoders", red.name, "--num-anchors", 300, "--steps", 500)
     joined = stitch.stitch(red, green, "anchors/anchors.npz", "ridge")
     file = np.load("anchors/anchors.npz")
-    held = file["episode"] == list(dict.fromkeys(file["episode"]))[1]  # the second of five
+    held = np.isin(file["episode"], list(dict.fromkeys(file["episode"]))[1::5])  # every fifth, from the second
     wanted = [green.act(frames) for frames in file["frames_0"][held]]
     taken = [joined.act(frames) for frames in file["frames_1"][held]]
     assert joined.joint.agreement == pytest.approx(np.mean(np.equal(taken, wanted)))

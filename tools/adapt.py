@@ -18,7 +18,7 @@ if __name__ == "__main__":  # a checkout needs no install
 
 import envs
 import stitch_eval
-from envs import Refusal
+from envs import Refusal, files
 
 from .distil import distil, is_any
 from .repaint import repaint
@@ -63,8 +63,9 @@ def adapt(args: Args) -> None:
 
     envs.keep_freed_memory()
     agent = stitch_eval.load_agent(args.agent, args.script, device="cpu").under(background=args.background)
-    for path in written:  # a folder that cannot be made is refused before the work
-        path.parent.mkdir(parents=True, exist_ok=True)
+    for path in written:
+        with files.lock(path):  # a folder that cannot be written in is refused before the work
+            pass
     if method == "distil":
         assert args.visual is not None
         adapted = distil(agent, args.visual, args.steps, args.seed)
