@@ -34,7 +34,7 @@ from tools.distil import distil
 from tools.repaint import repaint
 
 ROOT = Path(__file__).resolve().parent.parent
-COLOURS = ("1e90ff", "ff69b4", "4b0082", "ffd700", "2f4f4f")  # nothing was tuned on these, or on the photographs
+COLOURS = ("20b2aa", "da70d6", "191970", "f4a460", "556b2f")  # nothing was tuned on these, or on the photographs
 PHOTOGRAPHS = ("astronaut", "coffee", "chelsea")
 CARS = ("carracing_green", "carracing_red", "carracing_blue_slow")
 GAMES = ("pong", "boxing", "breakout")

@@ -118,12 +118,13 @@ def distance(ours: Census, theirs: Census, axes: Tensor | None = None, power: fl
     return (heights * places.diff(dim=1)).sum(1).mean()
 
 
-def minimise(loss: Callable[[], Tensor], module: nn.Module, steps: int, learning_rate: float) -> None:
+def minimise(loss: Callable[[float], Tensor], module: nn.Module, steps: int, learning_rate: float) -> None:
+    """The loss is told what share of the steps has passed."""
     optimizer = torch.optim.Adam(module.parameters(), learning_rate, fused=True)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
-    for _ in range(steps):
+    for step in range(steps):
         optimizer.zero_grad()
-        loss().backward()
+        loss(step / steps).backward()
         optimizer.step()
         scheduler.step()
 
@@ -176,18 +177,32 @@ def explained(affine: nn.Linear, new: Census, old: Census) -> Tensor:
     return torch.minimum(ours, theirs).sum(1) > 0.35 * torch.maximum(ours, theirs).sum(1)
 
 
-def fit_correction(start: nn.Linear, likeliest: nn.Linear, new: Census, old: Census) -> ColourMap:
+def counterparts(new: Census, old: Census) -> tuple[Tensor, Tensor]:
+    """For each new colour, the old one that is most nearly as common in every band, and how much that match counts."""
+    totals = new.weights.sum(1, keepdim=True) + old.weights.sum(1)
+    mismatch, nearest = (torch.cdist(new.weights, old.weights, p=1) / totals).min(1)
+    trust = new.weights.sum(1) * (1 - 2 * mismatch).clamp(min=0)
+    return old.colours[nearest], F.normalize(trust, p=1, dim=0)
+
+
+def fit_correction(start: nn.Linear, likeliest: nn.Linear, new: Census, old: Census, guided: bool) -> ColourMap:
     colour_map = ColourMap(start)
     held = explained(likeliest, new, old)
     places = likeliest(new.colours[held])
+    matches, trust = counterparts(new, old)
 
-    def loss() -> Tensor:
+    def loss(progress: float) -> Tensor:
         moved = colour_map(new.colours)
         # A gauge of a few dim pixels hardly adds to the distance, so what is right already must be held in place.
         drift = (moved[held] - places).abs().sum() / (3 * held.sum() + 1)
-        return distance(Census(moved, new.weights), old) + 0.5 * drift
+        # So must colours that random play never shows, such as that gauge at full speed.
+        unseen = 4 * torch.rand(128, moved.shape[1]) - 2
+        drift = drift + 0.05 * F.l1_loss(colour_map(unseen), likeliest(unseen))
+        # By the distance alone, two colours could never pass each other to swap places.
+        guidance = guided * max(1 - 2 * progress, 0) * trust @ (moved - matches).abs().mean(1)
+        return distance(Census(moved, new.weights), old) + 0.5 * drift + 20 * guidance
 
-    minimise(loss, colour_map, 400, 0.01)
+    minimise(loss, colour_map, 500, 0.01)
     return colour_map
 
 
@@ -198,11 +213,12 @@ def fit_colours(new_frames: np.ndarray, old_frames: np.ndarray) -> ColourMap:
     channels = new_frames.shape[-1]
     unchanged = linear(torch.eye(channels), torch.zeros(channels))
     affine = between_mean_frames(new_frames, old_frames)
-    minimise(lambda: distance(Census(affine(new.colours), new.weights), old), affine, 300, 0.02)
+    minimise(lambda _: distance(Census(affine(new.colours), new.weights), old), affine, 300, 0.02)
     starts = [unchanged.requires_grad_(False), affine.requires_grad_(False)]
     likeliest = max(starts, key=lambda layer: int(explained(layer, new, old).sum()))
 
-    maps = [fit_correction(start, likeliest, new, old) for start in tqdm([likeliest, affine] * 2, "fitting", delay=1)]
+    tries = [(likeliest, True), (likeliest, True), (affine, True), (likeliest, False)]
+    maps = [fit_correction(start, likeliest, new, old, guided) for start, guided in tqdm(tries, "fitting", delay=1)]
     axes = torch.randn(128, channels)
     with torch.no_grad():
         return min(maps, key=lambda one: float(distance(Census(one(new.colours), new.weights), old, axes, power=1)))
