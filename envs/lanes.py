@@ -87,5 +87,7 @@ def side_by_side(
                     yield reply.result
                 else:
                     observations[lane] = reply
-            outputs = policy(np.array(list(observations.values()))) if observations else []
-            orders = dict(zip(observations, outputs, strict=True))
+            orders = {}
+            if observations:
+                outputs = policy(np.array(list(observations.values())))
+                orders.update(zip(observations, outputs, strict=True))

@@ -118,6 +118,16 @@ def test_a_change_of_the_whole_picture_is_undone(monkeypatch):
     assert agreement(repaint.repaint(agent, "inverted"), agent) > 0.9
 
 
+def test_two_colours_can_swap_places(monkeypatch):
+    """The grass is darker than this ground, and lighter than the green one."""
+    monkeypatch.setattr(repaint, "RANDOM_FRAMES", 1500)
+    green = load(CAR).setup
+    colour_map = repaint.fit_colours(repaint.random_frames(green.under("60ff90"), 0), repaint.random_frames(green, 1))
+    ground, grass = colour_map.paint(np.array([[96, 255, 144], [96, 229, 144]], np.uint8)).tolist()
+    assert ground == pytest.approx([102, 204, 102], abs=4)
+    assert grass == pytest.approx([102, 230, 102], abs=4)
+
+
 def test_screenshots_in_any_order_serve_in_place_of_a_simulator():
     agent = load(PONG)
     rng = np.random.default_rng(0)

@@ -4,10 +4,12 @@ import pickle
 
 import gymnasium as gym
 import numpy as np
+import pygame
 import pytest
 from gymnasium.utils.env_checker import check_env
 
 import envs
+from envs.renderer import score_digits
 from envs.track import survey
 
 GAS = 3
@@ -177,3 +179,11 @@ def test_recolouring_comes_close_to_drawing(source, target):
 def test_unknown_names_are_refused_with_the_known_ones(mistake):
     with pytest.raises(ValueError, match=r"unknown .* use "):
         envs.make_carracing(**mistake)
+
+
+def test_the_score_is_drawn_after_another_env_has_quit_pygame():
+    before, _ = envs.make_carracing().reset(seed=0)
+    pygame.quit()  # as closing any of Gymnasium's envs does
+    score_digits.cache_clear()
+    after, _ = envs.make_carracing().reset(seed=0)
+    assert np.array_equal(before, after)

@@ -103,7 +103,8 @@ def test_a_copied_trainer_still_trains_on_new_anchors_to_the_weights_that_todays
     copy = Path(zipfile.ZipFile("trainers.zip").extract(f"{script.__name__}.py", "old")).rename("old/copy_of_it.py")
     call(collect_anchors, *game, "--frame-skip", 8, "--num-anchors", 20, "--steps", 30, "--out", "new.npz")
     flags = (*TINY, *game, "--head", "relative", "--anchors", "new.npz", "--num-anchors", 16, "--capture-video")
+    flags += ("--no-decorrelate",)  # today's decorrelated head rounds otherwise
     call(stitch_eval.load_script(copy), *flags, "--num-workers", 2, "--run-dir", "then")
     call(script, *flags, "--run-dir", "now")
-    torch.testing.assert_close(weights("then"), weights("now"), rtol=0, atol=1e-5)  # a decorrelated head rounds otherwise
+    torch.testing.assert_close(weights("then"), weights("now"), rtol=0, atol=0)
     call(stitch_eval, "--encoders", "then", *PLAY, "--out", "then.csv")

@@ -124,6 +124,21 @@ def similarities(latents, anchors, decorrelate=False):
 
 
 class TestRelativeHead:
+    def test_the_anchors_share_is_worked_out_when_they_change_and_not_at_each_step(self, monkeypatch):
+        agent = ppo.make_agent(ppo.Args(head="relative", num_anchors=8, decorrelate=True), 5)
+        frames = torch.randint(256, (8, 1, 48, 48, 3), dtype=torch.uint8)
+        latents = torch.randn(4, 1, 288)
+        for change in (
+            lambda: ppo.refresh_anchors(agent, frames),
+            lambda: agent.head.load_state_dict({"anchors": torch.randn(8, 288)}),
+            lambda: setattr(agent.head, "anchors", torch.randn(12, 288)),
+        ):
+            change()
+            expected = agent.head(latents, agent.head.anchors)
+            with monkeypatch.context() as patch:
+                patch.setattr(ppo.RelativeHead, "share_of", None)
+                assert torch.allclose(agent.head(latents), expected, atol=1e-6)
+
     generator = torch.Generator().manual_seed(0)
     latents, anchors = torch.randn(7, 6, generator=generator), torch.randn(40, 6, generator=generator)
     rotation = torch.linalg.qr(torch.randn(6, 6, generator=generator))[0]

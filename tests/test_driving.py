@@ -1,0 +1,54 @@
+"""Recordings: who drives how, and the views that are drawn on the way."""
+
+import cv2
+import numpy as np
+import pytest
+
+import envs
+from envs.driving import CLUMSINESS
+
+PONG = envs.Setup("Pong", "plain", size=40, frame_skip=4, frame_stack=2, crop=True, sticky_actions=0.25)
+
+
+def idle(observations):
+    return np.tile([1.0, 0, 0, 0, 0, 0], (len(observations), 1))
+
+
+def test_one_emulator_draws_every_view_as_an_env_of_its_own_would(monkeypatch):
+    cv2.imwrite("picture.png", np.random.default_rng(0).integers(256, size=(21, 16, 3), dtype=np.uint8))
+    views = [
+        PONG.under("green"),
+        PONG.under("noise"),
+        PONG.under("picture.png"),
+        PONG.under("red+inverted", size=32, frame_stack=3),
+        PONG.under(size=84, crop=False, max_pool=True, grey=True),
+    ]
+    monkeypatch.setattr("envs.driving.CLUMSINESS", (0.0, 0.0))
+    recording = envs.record([envs.Driver(PONG, "random")], 60, steps=60, views=views)
+    monkeypatch.setattr("envs.recordings.replay", None)  # so that nothing is played twice
+    for view in views:
+        frames = recording.frames(view)
+        take = recording.takes[1]
+        with view.make() as env:
+            env.reset(seed=take.seed)
+            seen = np.array([env.step(action)[0] for action in take.actions])
+        assert np.array_equal(frames[recording.episode == 1], seen[recording.step[recording.episode == 1]])
+
+
+def test_a_recording_does_not_depend_on_the_number_of_workers(monkeypatch):
+    monkeypatch.setattr("envs.lanes.FRAMES_FOR_A_WORKER", 1)
+    alone, shared = (envs.record([envs.Driver(PONG, idle)], 40, steps=80, num_workers=count) for count in (1, 2))
+    np.testing.assert_equal(alone.arrays(), shared.arrays())
+    assert np.array_equal(alone.frames(PONG), shared.frames(PONG))
+
+
+def test_each_lane_has_its_own_share_of_random_actions_unless_one_is_given():
+    driver = envs.Driver(PONG, idle, sampled=False)
+
+    def shares(**options):
+        recording = envs.record([driver], 10, steps=400 * len(CLUMSINESS), **options)
+        lanes = recording.arrays()["actions"].reshape(len(CLUMSINESS), -1)
+        return (lanes != 0).mean(1) * 6 / 5  # a sixth of the random actions are idle too
+
+    assert shares() == pytest.approx(CLUMSINESS, abs=0.06)
+    assert shares(random_actions=0.5) == pytest.approx(0.5, abs=0.1)
