@@ -1,6 +1,6 @@
 """Measure both ways of adapting on the agents in pretrained/, and print the tables of docs/adapting.md.
 
-    python experiments/adapting.py --parts colours changes sources distil any pictures
+    python experiments/adapting.py --parts colours multicolour changes sources distil any pictures
     python experiments/adapting.py
 
 A part replaces its own file in results/. `distil` and `any` need scikit-image, for its sample photographs.
@@ -26,6 +26,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import envs
+import ppo_carracing
 import stitch_eval
 from envs import Refusal, files, video
 from envs.changes import CHANGES
@@ -43,11 +44,12 @@ COLUMNS = ("agent", "look", "method", "cpu_seconds", "episode_seed", "score")
 
 Row = dict[str, Any]
 Make = Callable[[], Player]
+Part = Literal["colours", "multicolour", "changes", "sources", "distil", "any", "pictures"]
 
 
 @dataclass
 class Args:
-    parts: list[Literal["colours", "changes", "sources", "distil", "any", "pictures"]] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
     """what to measure or draw again; with none, only the tables are printed"""
     results: Path = Path("results")
     """the folder of adapting_PART.csv"""
@@ -103,6 +105,19 @@ def colours(folder: Path) -> Iterator[Row]:
     for name in (*CARS, *(f"{game}_{visual}" for game in GAMES for visual in ("plain", "green"))):
         for place, colour in enumerate(COLOURS):
             yield from repainted(name, colour, colour, place)
+
+
+def multicolour(folder: Path) -> Iterator[Row]:
+    """The baseline that prepares for new colours in training. Its first fit's time is that of training a car again."""
+
+    def trained(colour: str) -> Player:
+        ppo_carracing.main(
+            ["--visual", "multicolor", "--run-dir", str(folder), "--num-workers", "1", "--device", "cpu"]
+        )
+        return stitch_eval.load_agent(folder, device="cpu").under(colour)
+
+    for place, colour in enumerate(COLOURS):
+        yield from measure(CARS[0], colour, seeds_of(CARS[0], place), {"multicolour": partial(trained, colour)})
 
 
 def changes(folder: Path) -> Iterator[Row]:
@@ -196,7 +211,14 @@ def any_look(folder: Path) -> Iterator[Row]:
             yield from measure("pong_plain", f"{kind} of {picture}", range(1, 5), methods)
 
 
-PARTS = {"colours": colours, "changes": changes, "sources": sources, "distil": distilled, "any": any_look}
+PARTS = {
+    "colours": colours,
+    "multicolour": multicolour,
+    "changes": changes,
+    "sources": sources,
+    "distil": distilled,
+    "any": any_look,
+}
 
 
 def draw(images: Path) -> None:
