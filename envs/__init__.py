@@ -1,9 +1,12 @@
 """Suites, looks, recordings, vectorisation, seeds and video: all that the scripts share."""
 
 import os
+import sys
 import warnings
 
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or each pygame env prints an error as it looks for a screen
 warnings.filterwarnings("ignore", "builtin type .* has no __module__")  # Box2D's bindings, on import
 
 from envs.actions import agreement, chance_agreement, choose, is_continuous, random_action

@@ -31,6 +31,15 @@ minigrid() {
 pendulum() {
     local module="" episodes=30
     both_ways pendulum inverted --env-id Pendulum-v1 --frame-skip 2
+    "$python" - <<'PYTHON'
+import numpy as np
+import envs
+
+rng = np.random.default_rng(0)
+setup = envs.Setup("Pendulum-v1", "plain", frame_skip=2)
+episodes = envs.play(setup, lambda seen: rng.uniform(-1, 1, (len(seen), 2)), range(1, 31))
+print(f"Random play scores {np.mean([episode.score for episode in episodes]):.0f}.")
+PYTHON
 }
 
 # Validation curves on CarRacing's `slow`, from nothing and from an agent of the standard task with its encoder frozen.

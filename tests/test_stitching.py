@@ -41,11 +41,11 @@ def test_pretrained_cars_fail_when_joined_naively_and_drive_when_stitched():
 
 def test_pretrained_pong_loses_when_joined_naively_and_wins_when_stitched():
     plain, green = PRETRAINED / "pong_plain", PRETRAINED / "pong_green"
-    call(collect_anchors, "--drivers", green, "--visuals", "plain", "green", "--num-anchors", 6000, "--steps", 6000)
-    flags = ("--anchors", "anchors/anchors.npz", "--methods", "naive", "kernel", "--episodes", 2, "--max-steps", 800)
+    call(collect_anchors, "--drivers", green, "--visuals", "plain", "green", "--num-anchors", 6000, "--steps", 8000)
+    flags = ("--anchors", "anchors/anchors.npz", "--methods", "naive", "tuned", "--episodes", 2, "--max-steps", 800)
     call(stitch, "--encoders", plain, "--controllers", green, *flags)
     assert means()["plain", "naive"] < -8
-    assert means()["plain", "kernel"] > 2
+    assert means()["plain", "tuned"] > 2
 
 
 def test_a_score_is_what_the_agent_earns_in_a_plain_loop():
