@@ -102,3 +102,23 @@ def test_cka_is_one_for_a_rotation_and_small_for_strangers():
     x, y = matrix(500, 16).chunk(2, dim=1)
     assert stitch.cka(x, 3 * x @ matrix(8, 8, orthogonal=True) + 1) == pytest.approx(1, abs=1e-4)
     assert stitch.cka(x, y) < 0.05
+
+
+def test_tuned_does_not_depend_on_where_the_latents_lie():
+    x = torch.randn(600, 6, generator=torch.Generator().manual_seed(0))
+    y = x[:, :2] ** 3 / 20
+
+    @torch.no_grad()
+    def mapped(x):
+        pairs = stitch.Pairs(x[:400], y[:400], x[400:], y[400:], lambda latents: 100 * latents)
+        return torch.nn.Sequential(*stitch.tuned(pairs, stitch.Args(kernel_features=8)))(x)
+
+    assert torch.allclose(mapped(x), mapped(x + 100), atol=2e-3)
+
+
+def test_unpaired_restores_the_spread_that_wrong_pairs_shrink():
+    x = torch.randn(4000, 4, generator=torch.Generator().manual_seed(0))
+    y = torch.where(torch.arange(4000)[:, None] % 2 == 0, x, x.roll(2, 0)) + 3  # half of the pairs are wrong
+    with torch.no_grad():
+        [layer] = stitch.unpaired(stitch.Pairs(x[:3000], y[:3000], x[3000:], y[3000:]), stitch.Args())
+        assert (layer(x) - (x + 3)).abs().mean() < 0.1

@@ -308,3 +308,40 @@ def test_gradients_are_clipped_to_their_limit_and_zero_means_no_limit():
     assert step_length(max_grad_norm=0.5) == pytest.approx(0.5, rel=1e-3)
     assert step_length(max_grad_norm=0) == pytest.approx(step_length(max_grad_norm=1e9))
     assert step_length(max_grad_norm=0) > 10
+
+
+def test_each_epoch_is_a_new_order_and_each_step_follows_its_own_gradient():
+    torch.manual_seed(0)
+    args = ppo.Args(update_epochs=2, num_minibatches=2, max_grad_norm=0)
+    agent = ppo.make_agent(args, 5)
+    seen = []
+
+    def loss(agent, args, minibatch, anchors):
+        seen.extend(minibatch.actions.tolist())
+        return agent.controller.critic.bias.sum(), {"figure": torch.zeros(())}
+
+    ppo.update(agent, [torch.optim.SGD(agent.parameters(), 1)], args, ppo.Batch(*[torch.arange(16)] * 6), None, loss)
+    assert sorted(seen[:16]) == sorted(seen[16:]) == list(range(16))
+    assert seen[:16] != seen[16:]
+    assert agent.controller.critic.bias.item() == -4
+
+
+def test_with_a_lambda_of_one_the_critic_learns_the_discounted_return(monkeypatch):
+    rollouts, batches, rollout, update = [], [], ppo.rollout, ppo.update
+    monkeypatch.setattr(ppo, "rollout", lambda *given: rollouts.append(rollout(*given)) or rollouts[-1])
+    monkeypatch.setattr(ppo, "update", lambda *given: batches.append(given[3]) or update(*given))
+    call(ppo, *TINY, "--total-timesteps", 16, "--gamma", 0.5, "--gae-lambda", 1)
+    [played], [batch] = rollouts, batches
+    expected = 0.5 ** np.arange(8) @ played.outcomes["reward"] + 0.5**8 * played.next_values[-1].numpy()
+    assert batch.returns[:2].tolist() == pytest.approx(expected, abs=1e-5)
+
+
+def test_muon_keeps_moving_by_its_momentum():
+    weight = torch.nn.Parameter(torch.zeros(4, 4))
+    optimizer = ppo.Muon([weight], {"lr": 1.0})
+    weight.grad = torch.eye(4)
+    optimizer.step()
+    first = weight.data.clone()
+    weight.grad = torch.zeros(4, 4)
+    optimizer.step()
+    assert torch.allclose(weight.data, 2 * first, atol=1e-4)
