@@ -109,11 +109,16 @@ def gauge(size: int, x0: int, x1: int, y0: int, y1: int, colour: Colour) -> np.n
     return dashboard_layer(size, left, top, np.ones((bottom - top + 1, right - left + 1), np.float32), colour)
 
 
+@lru_cache(maxsize=1)
+def score_font() -> pygame.font.Font:
+    pygame.font.init()
+    pygame.register_quit(score_font.cache_clear)  # closing any of Gymnasium's envs quits pygame, and spoils its fonts
+    return pygame.font.Font(pygame.font.get_default_font(), 42)
+
+
 @lru_cache(maxsize=2048)
 def score_digits(size: int, score: int) -> np.ndarray:
-    pygame.font.init()  # each time, since closing any of Gymnasium's envs quits pygame
-    font = pygame.font.Font(pygame.font.get_default_font(), 42)
-    text = font.render(f"{score:04d}", True, WHITE)
+    text = score_font().render(f"{score:04d}", True, WHITE)
     place = text.get_rect(center=(60, 750))
     return dashboard_layer(size, place.left, place.top, pygame.surfarray.array_alpha(text).T / np.float32(255), WHITE)
 

@@ -8,6 +8,7 @@ import csv
 import itertools
 import os
 import re
+import subprocess
 import sys
 import tempfile
 import time
@@ -23,15 +24,18 @@ import tyro
 ROOT = Path(__file__).resolve().parent.parent
 GAMES = [f"{game}NoFrameskip-v4" for game in ("Pong", "Boxing", "Breakout")]
 GREEN, RED = (ROOT / "pretrained" / f"carracing_{visual}" for visual in ("green", "red"))
-Part = Literal["carracing", "atari", "training", "learning", "stitching", "memory", "gpu"]
+Part = Literal["carracing", "atari", "training", "learning", "stitching", "release", "memory", "gpu"]
+USUAL_PARTS: list[Part] = ["carracing", "atari", "training", "learning", "stitching", "release"]
 
 
 @dataclass
 class Args:
-    parts: list[Part] = field(default_factory=lambda: ["carracing", "atari", "training", "learning", "stitching"])
+    parts: list[Part] = field(default_factory=USUAL_PARTS.copy)
     """what to measure; `memory` takes over an hour, and `gpu` needs a GPU"""
     seconds: float = 3.0
     """in `carracing`, `atari` and `training`, each peer is timed for five times this long"""
+    release: str = "f807c3e"
+    """the commit that the part `release` compares with; by default 0.1.0"""
     peers: Path = ROOT / ".venv-peers"
     """a venv for the peers, which is made if it is missing"""
 
@@ -53,7 +57,10 @@ def memory_of(process: psutil.Process) -> float:
 
 def start(command: list[Any], cores: int | None, **streams: Any) -> psutil.Popen:
     """Start a command on that many cores, or on all."""
-    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    root = Path(command[1]).parent  # a script at the top of another release's tree imports that release's envs
+    if not (root / "envs").is_dir():
+        root = ROOT
+    search_path = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
     env = os.environ | {"PYTHONPATH": search_path, "TQDM_DISABLE": "1"}
     process = psutil.Popen(list(map(str, command)), env=env, **streams)
     process.cpu_affinity(sorted(os.sched_getaffinity(0))[:cores])
@@ -179,6 +186,32 @@ def stitching(args: Args) -> None:
                 usages["the same for ten pairs"] = fit(path, pairs=10)
             for name, usage in usages.items():
                 print(f"    {count:,} anchors, {name}: {usage.seconds - start_up:.1f} s, {max(usage.gigabytes):.2f} GB")
+
+
+def release(args: Args) -> None:
+    """Whole commands, start-up included, in this tree and in an earlier one."""
+    pong = ROOT / "pretrained/pong_plain"
+    anchors = ("--drivers", pong, "--visuals", "plain", "green", "red", "--num-anchors", 8000, "--steps", 16_000)
+    games = ("--encoders", pong, "--controllers", pong, "--episodes", 32)
+    commands: dict[str, tuple[int, int, list[Any]]] = {  # the cores, the turns that each tree takes, and the command
+        "8,000 Pong anchors under three visuals": (2, 2, ["collect_anchors.py", *anchors, "--out", "anchors.npz"]),
+        "32 Pong games": (2, 1, ["stitch_eval.py", *games, "--out", "scores.csv"]),
+        "A whole CarRacing run": (1, 1, ["ppo_carracing.py", "--num-workers", 1, "--run-dir", "run"]),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        earlier = Path(folder)
+        archive = subprocess.run(["git", "-C", ROOT, "archive", args.release], stdout=PIPE)
+        if archive.returncode:
+            sys.exit(f"error: {args.release} is not in this clone's history: fetch it, or name another --release")
+        subprocess.run(["tar", "-x", "-C", earlier], input=archive.stdout, check=True)
+        for title, (cores, turns, (script, *flags, out)) in commands.items():
+            seconds = {ROOT: 0.0, earlier: 0.0}
+            for tree in [ROOT, earlier] * turns:
+                with tempfile.TemporaryDirectory() as scratch:
+                    usage = run(tree / script, *flags, Path(scratch, out), "--device", "cpu", cores=cores)
+                seconds[tree] += usage.seconds / turns
+            ratio = seconds[earlier] / seconds[ROOT]
+            print(f"{title}, {cores} core(s): {seconds[ROOT]:.1f} s, {ratio:.2f} x {args.release}", flush=True)
 
 
 def memory(args: Args) -> None:
