@@ -35,7 +35,7 @@ from tools.distil import distil
 from tools.repaint import repaint
 
 ROOT = Path(__file__).resolve().parent.parent
-COLOURS = ("20b2aa", "da70d6", "191970", "f4a460", "556b2f")  # nothing was tuned on these, or on the photographs
+COLOURS = ("d9a382", "454e0a", "13042c", "d0a6e9", "809bf8")  # drawn at random; nothing was tuned on them
 PHOTOGRAPHS = ("astronaut", "coffee", "chelsea")
 CARS = ("carracing_green", "carracing_red", "carracing_blue_slow")
 GAMES = ("pong", "boxing", "breakout")

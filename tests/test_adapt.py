@@ -26,6 +26,7 @@ CAR = PRETRAINED / "carracing_green"
 def less_play(monkeypatch):
     monkeypatch.setattr(repaint, "RANDOM_FRAMES", 600)
     monkeypatch.setattr(repaint, "MAX_COLOURS", 300)
+    monkeypatch.setattr(repaint, "STEPS", 600)
     monkeypatch.setattr(distil, "PAIRS", 300)
 
 

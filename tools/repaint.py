@@ -26,6 +26,7 @@ MIN_RECORDED = 100
 MAX_RECORDED = 20_000
 MAX_COLOURS = 1000
 BANDS = 16
+STEPS = 1200
 MAX_MISFIT = 0.09
 
 
@@ -36,7 +37,8 @@ def random_frames(setup: envs.Setup, seed: int) -> np.ndarray:
     with setup.make() as env:
         env.reset(seed=envs.ANCHOR_SEEDS[seed % len(envs.ANCHOR_SEEDS)])
         for step in trange(RANDOM_FRAMES, desc=f"watching {setup.label}", unit="frame", delay=1):
-            if step % 3 == 0:  # held, or the player would only jitter on the spot
+            hold = 3 if step // 100 % 2 else 12  # or the player would only jitter on the spot, and never gain speed
+            if step % hold == 0:
                 action = envs.random_action(env.action_space, rng)
             observation, _, terminated, truncated, _ = env.step(action)
             frames.append(observation[-1])
@@ -185,7 +187,7 @@ def counterparts(new: Census, old: Census) -> tuple[Tensor, Tensor]:
     return old.colours[nearest], F.normalize(trust, p=1, dim=0)
 
 
-def fit_correction(start: nn.Linear, likeliest: nn.Linear, new: Census, old: Census, guided: bool) -> ColourMap:
+def fit_correction(start: nn.Linear, likeliest: nn.Linear, new: Census, old: Census) -> ColourMap:
     colour_map = ColourMap(start)
     held = explained(likeliest, new, old)
     places = likeliest(new.colours[held])
@@ -195,14 +197,14 @@ def fit_correction(start: nn.Linear, likeliest: nn.Linear, new: Census, old: Cen
         moved = colour_map(new.colours)
         # A gauge of a few dim pixels hardly adds to the distance, so what is right already must be held in place.
         drift = (moved[held] - places).abs().sum() / (3 * held.sum() + 1)
-        # So must colours that random play never shows, such as that gauge at full speed.
+        # So, loosely, must the colours that random play never shows.
         unseen = 4 * torch.rand(128, moved.shape[1]) - 2
         drift = drift + 0.05 * F.l1_loss(colour_map(unseen), likeliest(unseen))
         # By the distance alone, two colours could never pass each other to swap places.
-        guidance = guided * max(1 - 2 * progress, 0) * trust @ (moved - matches).abs().mean(1)
-        return distance(Census(moved, new.weights), old) + 0.5 * drift + 20 * guidance
+        guidance = max(1 - 2 * progress, 0) * trust @ (moved - matches).abs().mean(1)
+        return distance(Census(moved, new.weights), old) + 2 * drift + 20 * guidance
 
-    minimise(loss, colour_map, 500, 0.01)
+    minimise(loss, colour_map, STEPS, 0.01)
     return colour_map
 
 
@@ -217,8 +219,8 @@ def fit_colours(new_frames: np.ndarray, old_frames: np.ndarray) -> ColourMap:
     starts = [unchanged.requires_grad_(False), affine.requires_grad_(False)]
     likeliest = max(starts, key=lambda layer: int(explained(layer, new, old).sum()))
 
-    tries = [(likeliest, True), (likeliest, True), (affine, True), (likeliest, False)]
-    maps = [fit_correction(start, likeliest, new, old, guided) for start, guided in tqdm(tries, "fitting", delay=1)]
+    tries = tqdm([likeliest, likeliest, affine], "fitting", delay=1)
+    maps = [fit_correction(start, likeliest, new, old) for start in tries]
     axes = torch.randn(128, channels)
     with torch.no_grad():
         return min(maps, key=lambda one: float(distance(Census(one(new.colours), new.weights), old, axes, power=1)))
