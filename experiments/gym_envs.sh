@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The figures of docs/your_environment.md, a part at a time: bash experiments/gym_envs.sh minigrid pendulum
+# The figures of docs/your_environment.md and docs/training.md, a part at a time: bash experiments/gym_envs.sh catch
 # Runs and scores that are already there are kept. PYTHON and OUT name another interpreter and folder of results.
 set -euo pipefail
 cd "$(dirname "$0")/.."
