@@ -162,13 +162,13 @@ class RelativeHead(nn.Module):
         self.scale = nn.Buffer(torch.empty(0), persistent=False)
         self.directions = nn.Buffer(torch.empty(0), persistent=False)
         self.refresh()
-        self.register_load_state_dict_post_hook(RelativeHead.refresh)
+        self.register_load_state_dict_post_hook(RelativeHead.refresh)  # which passes an argument more
 
     def forward(self, latents: Tensor, anchors: Tensor | None = None) -> Tensor:
-        mean, scale, directions = self.share_of(anchors) if anchors is not None else self.kept_share
+        mean, scale, directions = self.kept_basis if anchors is None else self.basis_of(anchors)
         return F.normalize((latents - mean) * scale, dim=-1) @ directions.T  # (batch, frames, anchors)
 
-    def share_of(self, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def basis_of(self, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """All that depends on the anchors alone: each unit's mean and scale, and a direction for each anchor."""
         mean = anchors.mean(0)
         variance = (anchors - mean).square().mean(0)
@@ -184,13 +184,13 @@ class RelativeHead(nn.Module):
         return mean, scale, votes
 
     @property
-    def kept_share(self) -> tuple[Tensor, Tensor, Tensor]:
+    def kept_basis(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.mean, self.scale, self.directions
 
     @torch.no_grad()
     def refresh(self, *_: object) -> None:
-        """Work out the anchors' share once for all the steps to come, and in place, as a CUDA graph needs."""
-        for kept, value in zip(self.kept_share, self.share_of(self.anchors), strict=True):
+        """Work out the basis once for all the steps to come, and in place, as a CUDA graph needs."""
+        for kept, value in zip(self.kept_basis, self.basis_of(self.anchors), strict=True):
             kept.resize_as_(value).copy_(value)
 
     def __setattr__(self, name: str, value: Any) -> None:

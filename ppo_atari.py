@@ -253,13 +253,13 @@ class RelativeHead(nn.Module):
         self.scale = nn.Buffer(torch.empty(0), persistent=False)
         self.directions = nn.Buffer(torch.empty(0), persistent=False)
         self.refresh()
-        self.register_load_state_dict_post_hook(RelativeHead.refresh)
+        self.register_load_state_dict_post_hook(RelativeHead.refresh)  # which passes an argument more
 
     def forward(self, latents: Tensor, anchors: Tensor | None = None) -> Tensor:
-        mean, scale, directions = self.share_of(anchors) if anchors is not None else self.kept_share
+        mean, scale, directions = self.kept_basis if anchors is None else self.basis_of(anchors)
         return F.normalize((latents - mean) * scale, dim=-1) @ directions.T  # (batch, frames, anchors)
 
-    def share_of(self, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def basis_of(self, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """All that depends on the anchors alone: each unit's mean and scale, and a direction for each anchor."""
         mean = anchors.mean(0)
         variance = (anchors - mean).square().mean(0)
@@ -275,13 +275,13 @@ class RelativeHead(nn.Module):
         return mean, scale, votes
 
     @property
-    def kept_share(self) -> tuple[Tensor, Tensor, Tensor]:
+    def kept_basis(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.mean, self.scale, self.directions
 
     @torch.no_grad()
     def refresh(self, *_: object) -> None:
-        """Work out the anchors' share once for all the steps to come, and in place, as a CUDA graph needs."""
-        for kept, value in zip(self.kept_share, self.share_of(self.anchors), strict=True):
+        """Work out the basis once for all the steps to come, and in place, as a CUDA graph needs."""
+        for kept, value in zip(self.kept_basis, self.basis_of(self.anchors), strict=True):
             kept.resize_as_(value).copy_(value)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -1053,6 +1053,15 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
     return content
 
 
+def visual_of_start(args: Args) -> str:
+    """The visual that --init-from was trained under."""
+    path = agent_path(str(args.init_from))
+    theirs = envs.Setup.from_stored(load_torch(path, "agent")["setup"], path.parent)
+    if theirs.suite is not make_setup(args).suite:
+        raise Refusal(f"{args.init_from} plays {theirs.env_id}: start from it with {theirs.suite.trainer}")
+    return theirs.visual
+
+
 def load_start(agent: Agent, args: Args, setup: envs.Setup) -> str:
     """Take the weights of --init-from, and return their hash. For other actions, the agent keeps its new actor."""
     path = agent_path(str(args.init_from))
@@ -1071,7 +1080,8 @@ def load_start(agent: Agent, args: Args, setup: envs.Setup) -> str:
     if bool(file["anchors"]) != (args.head == "relative"):
         other.append("head")
     if other:
-        raise Refusal(f"{args.init_from} differs in its {', '.join(other)}: give the flags in its config.json")
+        fix = "start from an agent that this script trained, and give the flags in its config.json"
+        raise Refusal(f"{args.init_from} differs in its {', '.join(other)}: {fix}")
     try:
         agent.load_state_dict(ours["weights"] | weights)
     except RuntimeError as error:
@@ -1211,9 +1221,7 @@ def parse_args(argv: list[str]) -> Args:
     typed = parse_flags(Args, argv, __doc__)
     defaults = preset_defaults(typed)
     if typed.init_from:
-        path = agent_path(typed.init_from)
-        stored = load_torch(path, "agent")["setup"]
-        defaults = defaults | {"visual": envs.Setup.from_stored(stored, path.parent).visual}
+        defaults = defaults | {"visual": visual_of_start(typed)}
     args = parse_flags(Args, argv, __doc__, defaults)
     check_ranges(args)
     for name, spelling in asdict(make_setup(args)).items():

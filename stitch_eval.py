@@ -158,13 +158,13 @@ class RelativeHead(nn.Module):
         self.scale = nn.Buffer(torch.empty(0), persistent=False)
         self.directions = nn.Buffer(torch.empty(0), persistent=False)
         self.refresh()
-        self.register_load_state_dict_post_hook(RelativeHead.refresh)
+        self.register_load_state_dict_post_hook(RelativeHead.refresh)  # which passes an argument more
 
     def forward(self, latents: Tensor, anchors: Tensor | None = None) -> Tensor:
-        mean, scale, directions = self.share_of(anchors) if anchors is not None else self.kept_share
+        mean, scale, directions = self.kept_basis if anchors is None else self.basis_of(anchors)
         return F.normalize((latents - mean) * scale, dim=-1) @ directions.T  # (batch, frames, anchors)
 
-    def share_of(self, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def basis_of(self, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """All that depends on the anchors alone: each unit's mean and scale, and a direction for each anchor."""
         mean = anchors.mean(0)
         variance = (anchors - mean).square().mean(0)
@@ -180,13 +180,13 @@ class RelativeHead(nn.Module):
         return mean, scale, votes
 
     @property
-    def kept_share(self) -> tuple[Tensor, Tensor, Tensor]:
+    def kept_basis(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.mean, self.scale, self.directions
 
     @torch.no_grad()
     def refresh(self, *_: object) -> None:
-        """Work out the anchors' share once for all the steps to come, and in place, as a CUDA graph needs."""
-        for kept, value in zip(self.kept_share, self.share_of(self.anchors), strict=True):
+        """Work out the basis once for all the steps to come, and in place, as a CUDA graph needs."""
+        for kept, value in zip(self.kept_basis, self.basis_of(self.anchors), strict=True):
             kept.resize_as_(value).copy_(value)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -258,6 +258,7 @@ class Joint:
     parameters: int = 0  # of its map
     num_anchors: int | None = None
     anchors_id: str | None = None
+    pairs: str | None = None  # that its map was fitted to: exact, or estimated
     agreement: float | None = None
     chance: float | None = None  # the agreement of the best single action
     cka: float | None = None
@@ -318,7 +319,9 @@ class Player:
         """The action for one observation."""
         self.check_whole()
         [outputs] = self.network.policy(self.checked(observation, "observation", batched=False)[None])
-        if self.sampled if sampled is None else sampled:
+        if sampled is None:
+            sampled = self.sampled
+        if sampled:
             return envs.choose(outputs, self.continuous, self.rng)
         return envs.choose(outputs, self.continuous)
 
@@ -545,6 +548,7 @@ class Moments(NamedTuple):
     y: Tensor
     episode: np.ndarray
     id: str
+    are_estimated: bool = False
 
 
 def as_rows(latents: Tensor, other: Tensor) -> Tensor:
@@ -562,8 +566,8 @@ def split(x: Tensor, y: Tensor, episode: np.ndarray) -> Pairs:
 def true_pairs(moments: Moments, controller: Player, count: int) -> Pairs:
     def logits(rows: Tensor) -> Tensor:
         latents = rows.unflatten(1, (-1, moments.y.shape[2]))
-        still_scene = latents.expand(-1, moments.y.shape[1], -1)  # for a controller that takes several latents
-        return controller.network.decide(still_scene)[0]
+        stack = latents.expand(-1, moments.y.shape[1], -1)  # if it takes a latent for each frame, repeat this one
+        return controller.network.decide(stack)[0]
 
     x = as_rows(moments.x, moments.y)[:count]
     y = as_rows(moments.y, moments.x)[:count]
@@ -644,7 +648,7 @@ class Sources:
                     anchors.draw(player.setup)
                 self.encoded[player, anchors.id] = player.latents(anchors.frames(player.setup))
         x, y = self.encoded[encoder, anchors.id], self.encoded[controller, anchors.id]
-        return Moments(x, y, anchors.array("episode"), anchors.id)
+        return Moments(x, y, anchors.array("episode"), anchors.id, anchors.notes.get("estimated", False))
 
     def record(self, encoder: Player, controller: Player) -> envs.Anchors:
         if controller not in self.recorded:
@@ -654,8 +658,9 @@ class Sources:
             recording = envs.record(
                 [controller.driver()], count, seed=self.args.seed, views=views, num_workers=self.args.num_workers
             )
-            self.recorded = {controller: envs.Anchors.from_recording(recording, controller.setup)}
-            self.encoded.clear()  # the last controller's are of no more use
+            self.recorded.clear()  # the last controller's anchors and latents are of no more use
+            self.encoded.clear()
+            self.recorded[controller] = envs.Anchors.from_recording(recording, controller.setup)
         return self.recorded[controller]
 
     def solo(self, player: Player, side: int) -> tuple[Tensor, envs.Solo]:
@@ -701,7 +706,7 @@ def candidates(method: str, encoder: Player, controller: Player, sources: Source
     if sources.alone and encoder.origin["controller"]:
         return ["unpaired"]
     maps = list(filter(needs_pairs, MAPS))
-    if controller.setup.suite.unforgiving:
+    if controller.setup.suite.unforgiving:  # one wrong action can lose an episode
         return maps
     return [name for name in maps if name != "tuned"]  # it doubles the time, and a car can mend a wrong action
 
@@ -712,6 +717,13 @@ def pick_default(joints: list[Joint], num_anchors: int) -> Joint:
     noise = math.sqrt(best * (1 - best) / (num_anchors / 5))
     as_good = [joint for joint in joints if (joint.agreement or 0) >= best - noise]
     return min(as_good, key=lambda joint: (joint.parameters, -(joint.agreement or 0)))
+
+
+def map_widths(ours: torch.Size, theirs: torch.Size) -> tuple[int, int]:
+    """How many values a map takes and gives, between latents of two shapes (frames or 1, width)."""
+    if ours[0] == theirs[0]:
+        return ours[1], theirs[1]
+    return ours.numel(), theirs.numel()
 
 
 def regrouped(layers: list[nn.Module], ours: torch.Size, theirs: torch.Size) -> list[nn.Module]:
@@ -731,6 +743,7 @@ def join(encoder: Player, controller: Player, method: str, sources: Sources, cou
     if method in MAPS:
         if moments and needs_pairs(method):
             pairs = true_pairs(moments, controller, count or len(moments.x))
+            joint.pairs = "estimated" if moments.are_estimated else "exact"
         else:
             pairs = sources.guessed_pairs(encoder, controller, count)
         layers = regrouped(MAPS[method](pairs, sources.args), ours, theirs)
@@ -740,8 +753,8 @@ def join(encoder: Player, controller: Player, method: str, sources: Sources, cou
         head.anchors = encoder.network.head.anchors
         joint.num_anchors = encoder.origin["anchors"]["count"]
     elif ours != theirs:  # naive: pad or cut the latent to fit
-        extra = theirs[1] - ours[1] if ours[0] == theirs[0] else theirs.numel() - ours.numel()
-        layers = regrouped([nn.ZeroPad1d((0, extra))], ours, theirs)
+        inputs, outputs = map_widths(ours, theirs)
+        layers = regrouped([nn.ZeroPad1d((0, outputs - inputs))], ours, theirs)
 
     added = nn.Sequential(*layers).to(controller.network.device)
     bridge = nn.Sequential(*encoder.network.bridge, *added)
@@ -782,6 +795,7 @@ def stitch(
     controller drives some. `settings` are the maps' own, such as `seed`.
     """
     method = method_name(method)
+    # The command line passes one Sources to every call, so that nothing is recorded or fitted twice.
     sources = anchors if isinstance(anchors, Sources) else Sources(anchors, api_args(method, num_anchors, settings))
     check_pair(encoder, controller, method, num_anchors, sources)
     joined = sources.joined.setdefault((encoder, controller, num_anchors), {})
@@ -790,6 +804,7 @@ def stitch(
             if name not in joined:
                 joined[name] = join(encoder, controller, name, sources, num_anchors)
 
+    # Once all its rivals have been fitted, under whatever name, one of them is marked as the default.
     rivals = candidates("default", encoder, controller, sources)
     if "default" not in joined and all(name in joined for name in rivals):
         joints = [joint for name in rivals if (joint := joined[name].joint)]
@@ -1057,7 +1072,7 @@ def check_sizes(encoder: Player, controller: Player, methods: list[str], count: 
         raise Refusal(f"cannot take {count:,} anchors: take 2 to {limit:,}, or collect more")
 
     ours, theirs = encoder.latent_shape, controller.latent_shape
-    inputs, outputs = (ours[1], theirs[1]) if ours[0] == theirs[0] else (ours.numel(), theirs.numel())
+    inputs, outputs = map_widths(ours, theirs)
     features = inputs + sources.args.kernel_features if {"kernel", "tuned"} & set(methods) else inputs
     if 4 * features * max(inputs, outputs) > MAX_MAP_BYTES:
         sizes = f"{inputs:,} values to {outputs:,} would take over {MAX_MAP_BYTES >> 30} GiB a layer"
@@ -1094,6 +1109,8 @@ def table_line(entry: Entry, rows: list[Any], own_rows: list[Any], args: Args) -
     line |= {"encoder": joint.encoder, "controller": joint.controller, "method": entry.method}
     if entry.method in ("default", "untrained"):
         line["method"] += f" ({joint.method})"
+    if joint.pairs == "estimated":
+        line["method"] += ", on estimated pairs"
     if args.play_visuals:
         line["under"] = agent.setup.label
     if len(args.num_anchors) > 1 and joint.num_anchors:
@@ -1108,7 +1125,7 @@ def table_line(entry: Entry, rows: list[Any], own_rows: list[Any], args: Args) -
     line["score"] = f"{np.mean(values):.{digits}f} +- {np.std(values):.{digits}f}"
     own = np.mean([row["score"] for row in own_rows])
     if args.baselines and own > 0:
-        line["kept"] = f"{np.mean(values) / own:z.0%}"
+        line["kept"] = f"{np.mean(values) / own:.0%}" if np.mean(values) > 0 else "none"
 
     notes = []
     cut = [row for row in rows if row["capped"] and (agent.setup.suite.endless or row["length"] == args.max_steps)]
@@ -1177,7 +1194,7 @@ def report(run: Any, rows: list[dict[str, Any]], args: Args) -> None:
 
 COLUMNS = (
     *envs.SCORE_COLUMNS,
-    *("encoder_script", "controller_script", "background", "max_steps", "anchors_id", *MAP_SETTINGS),
+    *("encoder_script", "controller_script", "background", "max_steps", "anchors_id", "pairs", *MAP_SETTINGS),
     *("chance_agreement", "map_parameters", "agent_hash", "env_hash"),
 )
 
@@ -1225,10 +1242,13 @@ def describe_score(agent: Player, sampled: bool, args: Args, folder: Path) -> di
         "default": int(joint.is_default),
         "num_anchors": joint.num_anchors,
         "anchors_id": joint.anchors_id,
+        "pairs": joint.pairs,
         "map_parameters": joint.parameters,
         "actions": "sampled" if sampled else "greedy",
         "max_steps": args.max_steps,
     }
+    if "adapted" in encoder["settings"]:
+        labels["encoder_script"] += f"+{encoder['settings']['adapted']}"
     for name in ("renderer", "sticky_actions", "background"):
         labels[name] = getattr(setup, name) if name in setup.suite.settings else None
     for name in MAP_SETTINGS:

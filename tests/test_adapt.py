@@ -10,10 +10,11 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from conftest import PRETRAINED, call, finish, refusal, start
+from conftest import PRETRAINED, call, finish, refusal, rows, start
 from torch import nn
 
 import envs
+import stitch_eval
 from envs import Refusal
 from stitch_eval import Agent, Controller, Encoder, load_agent, stitch
 from tools import adapt, distil, repaint
@@ -84,7 +85,10 @@ def test_a_repainted_agent_acts_as_before_and_its_pairs_stitch_two_agents(monkey
     assert anchors.notes["estimated"]
     truth = record([adapted.driver()], 300, 300).frames(agent.setup)
     assert np.abs(anchors.frames(agent.setup).astype(int) - truth).mean() < 0.1
-    assert stitch(load(PRETRAINED / "pong_green"), agent, "pairs.npz", "ridge").evaluate(1, max_steps=5) == [0]
+    flags = ("--anchors", "pairs.npz", "--methods", "ridge", "--episodes", 1, "--max-steps", 5)
+    call(stitch_eval, "--encoders", PRETRAINED / "pong_green", "new", "--controllers", PONG, *flags)
+    marks = [(row["encoder_script"], row["pairs"]) for row in rows("scores.csv")]
+    assert marks == [("ppo_atari", "estimated"), ("ppo_atari+repaint", "estimated")]
 
 
 def test_repaint_sees_frames_alone_and_repeats(monkeypatch):
@@ -142,6 +146,7 @@ def test_screenshots_in_any_order_serve_in_place_of_a_simulator():
         doubled = env.render().repeat(2, axis=0).repeat(2, axis=1)
         cv2.imwrite(f"shots/{name}.png", doubled[..., ::-1])
     call(adapt, PONG, "--frames", "shots", "--out", "new.pt")
+    assert Path("new.repainted.png").exists()
     assert agreement(load("new.pt").under("803080"), agent) > 0.85
 
 
@@ -221,7 +226,7 @@ def test_any_needs_no_method():
         (("--visual", "mauve"), "mauve"),
         (("--visual", "any", "--method", "repaint"), "--method distil"),
         (("--visual", "red", "--steps", 10), "--method distil"),
-        (("--visual", "red", "--method", "distil", "--steps", 0), "--steps"),
+        (("--visual", "red", "--method", "Distill", "--steps", 0), "--steps"),
         (("--visual", "red", "--method", "distil", "--save-anchors", "a.npz"), "--save-anchors"),
         (("--visual", "green", "--save-anchors", "a.npz"), "two looks"),
         (("--visual", "red", "--seed", -1), "seed"),
@@ -244,6 +249,8 @@ def test_what_cannot_be_adapted_is_refused():
         def forward(self, latents):
             return latents / 2
 
+    with pytest.raises(Refusal, match="load_agent"):
+        repaint.repaint(str(CAR), "red")
     agent = catcher(per_frame=False)
     with pytest.raises(Refusal, match="no background"):
         distil.distil(agent, "any")

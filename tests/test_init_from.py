@@ -44,5 +44,6 @@ def test_the_start_counts_by_its_weights(tiny):
 
 def test_another_architecture_is_refused(tiny):
     assert "its size" in refusal(ppo_carracing, *TINY, "--init-from", tiny / "red", "--size", 64)
+    assert "ppo_atari.py" in refusal(ppo_carracing, *TINY, "--init-from", PRETRAINED / "pong_plain")
     assert "head" in refusal(ppo_carracing, *TINY, "--init-from", tiny / "red_relative")
     assert "motion" in refusal(ppo_atari, *TINY, "--frame-skip", 4, "--init-from", PRETRAINED / "breakout_plain")

@@ -136,7 +136,7 @@ class TestRelativeHead:
             change()
             expected = agent.head(latents, agent.head.anchors)
             with monkeypatch.context() as patch:
-                patch.setattr(ppo.RelativeHead, "share_of", None)
+                patch.setattr(ppo.RelativeHead, "basis_of", None)
                 assert torch.allclose(agent.head(latents), expected, atol=1e-6)
 
     generator = torch.Generator().manual_seed(0)

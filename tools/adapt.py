@@ -1,10 +1,13 @@
 """Adapt a trained agent to a new look, with no rewards and no second agent. Its controller never changes.
 
-python tools/adapt.py pretrained/carracing_green --visual 4b0082 --out runs/indigo
-python tools/adapt.py pretrained/carracing_green --visual far --method distil --out runs/far
-python tools/adapt.py pretrained/pong_plain --visual any --out runs/pong_any
+    python tools/adapt.py pretrained/carracing_green --visual 4b0082 --out runs/indigo
+    python tools/adapt.py pretrained/carracing_green --visual far --method distil --out runs/far
+    python tools/adapt.py pretrained/pong_plain --visual any --out runs/pong_any
+
+The result is an ordinary agent.
 """
 
+import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,7 +29,7 @@ from .repaint import repaint
 
 @dataclass
 class Args:
-    agent: tyro.conf.Positional[str]
+    agent: tyro.conf.PositionalMetavarFromFieldName[tyro.conf.Positional[str]]
     """a run directory or an agent file"""
     out: str
     """a directory or .pt file for the adapted agent"""
@@ -56,6 +59,7 @@ def adapt(args: Args) -> None:
         raise Refusal("distil draws its own pairs: name a --visual, and leave out --frames and --save-anchors")
     out = Path(args.out).expanduser()
     out = out if out.suffix == ".pt" else out / "agent.pt"
+    sheet = out.with_name("repainted.png" if out.name == "agent.pt" else f"{out.stem}.repainted.png")
     written = [out, Path(args.save_anchors).expanduser()] if args.save_anchors else [out]
     for path in [*written, out.with_name("checkpoint.pt")]:
         if path.exists():
@@ -70,7 +74,6 @@ def adapt(args: Args) -> None:
         assert args.visual is not None
         adapted = distil(agent, args.visual, args.steps, args.seed)
     else:
-        sheet = out.with_name("repainted.png")
         adapted = repaint(agent, args.visual, args.frames, args.seed, sheet, args.save_anchors)
         written.append(sheet)
     adapted.save(out)
@@ -78,7 +81,8 @@ def adapt(args: Args) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    words = sys.argv[1:] if argv is None else argv
+    typed = sys.argv[1:] if argv is None else argv
+    words = [re.sub(r"(?i)^(--method=)?distill$", r"\1distil", word) for word in typed]
     stitch_eval.run_command(lambda: adapt(stitch_eval.parse_flags(Args, words, __doc__)))
 
 

@@ -1,7 +1,9 @@
 """Compare runs and scores over their seeds: a table, learning curves and a bar chart.
 
-python tools/compare.py runs/baseline_* runs/idea_* --out figures/idea
-python tools/compare.py scores.csv --out figures/stitching
+    python tools/compare.py runs/baseline_* runs/idea_* --out figures/idea
+    python tools/compare.py scores.csv --out figures/stitching
+
+Each arm is named by what sets it apart from the others.
 """
 
 import csv
@@ -54,7 +56,10 @@ SCORE_SETTINGS = (
 )  # fmt: skip
 LEADING = ("script", "encoder", "method", "visual", "task", "head")  # always in a name, if they differ
 # Where one of these is blank, it does not apply or was not recorded.
-OPTIONAL_SETTINGS = ("encoder_script", "controller_script", "method", "num_anchors", "svd_scaling", "kernel_features")
+OPTIONAL_SETTINGS = (
+    *("encoder_script", "controller_script", "method"),
+    *("pairs", "num_anchors", "svd_scaling", "kernel_features"),
+)
 
 
 @dataclass
@@ -315,11 +320,13 @@ def versions(twins: list[Pair]) -> list[Pair]:
     return found
 
 
+def default_varies(pairs: list[Pair]) -> bool:
+    return len({pair.settings.get("method") for pair in pairs if pair.is_default}) > 1
+
+
 def with_defaults(pairs: list[Pair]) -> list[Pair]:
-    """Where the default map differs between seeds, it is an arm. A map that was played only where it won is not."""
-    chosen = [pair for pair in pairs if pair.is_default]
-    if len({pair.settings.get("method") for pair in chosen}) < 2:
-        return pairs
+    """The default map as an arm of its own. A map that was played only where it won is then none."""
+    chosen = [pair for pair in pairs if pair.is_default and "num_anchors" in pair.settings]
     if {pair.seeds for pair in chosen} != {pair.seeds for pair in pairs}:
         return pairs
     asked = {pair.settings.get("method") for pair in pairs if not pair.is_default}
@@ -330,7 +337,8 @@ def with_defaults(pairs: list[Pair]) -> list[Pair]:
 def score_arms(pairs: list[Pair]) -> list[Arm]:
     merge_sides(pairs)
     families = grouped(pairs, lambda pair: sorted((pair.settings | {"method": ""}).items()))
-    pairs = [pair for family in families for pair in with_defaults(family)]
+    if any(map(default_varies, families)):  # then in all, so that arms to be compared have one name for it
+        pairs = [pair for family in families for pair in with_defaults(family)]
     numbered = []
     for twins in grouped(pairs, lambda pair: (sorted(pair.settings.items()), pair.seeds)):
         for index, pair in enumerate(versions(twins), 1):

@@ -149,6 +149,6 @@ def distil(agent: Player, visual: str, steps: int | None = None, seed: int = 0) 
             nn.Conv2d(24, 24, 3, padding=1), nn.ReLU(),
             nn.Conv2d(24, channels, 1),
         )  # fmt: skip
-        student = with_front(agent, front, setup, motion=4)  # what moves stands out from a busy background
+        student = with_front(agent, front, setup, "distil", motion=4)  # what moves stands out from a busy background
         train_encoder(student, agent, new, old, steps)
     return student

@@ -34,7 +34,7 @@ TOLERANCE = 1e-3  # of the largest output
 
 @dataclass
 class Args:
-    agent: tyro.conf.Positional[str]
+    agent: tyro.conf.PositionalMetavarFromFieldName[tyro.conf.Positional[str]]
     """a run directory or agent file"""
     out: str
     """the .onnx file"""

@@ -17,6 +17,8 @@ from stitch_eval import Encoder, Player
 
 def checked_copy(agent: Player) -> Player:
     """A copy on the CPU, where a fit repeats exactly."""
+    if not isinstance(agent, Player):
+        raise Refusal(f"the agent is a {type(agent).__name__}: open it with load_agent")
     agent.check_whole()
     encoder = agent.network.encoder
     if type(encoder) is not Encoder or '"script.' in json.dumps(stitch_eval.describe(encoder.layers)):
@@ -45,10 +47,12 @@ def frames_at_once(agent: Player) -> int:
     return 1 if agent.network.encoder.per_frame else agent.setup.frame_stack
 
 
-def with_front(agent: Player, front: nn.Sequential, setup: envs.Setup, motion: int = 1) -> Player:
+def with_front(agent: Player, front: nn.Sequential, setup: envs.Setup, method: str, motion: int = 1) -> Player:
     """A copy of the agent, with layers that take its encoder's place in preparing the pixels."""
     network = copy.deepcopy(agent.network)
     layers = nn.Sequential(front, network.encoder.layers)
     centre = [127.5] * setup.shape[-1]
     network.encoder = Encoder(layers, network.encoder.per_frame, centre, 63.75, motion)  # levels become -2 to 2
-    return replace(agent, name=f"{agent.name} adapted", network=network.eval(), setup=setup)
+    origin = copy.deepcopy(agent.origin)
+    origin["encoder"]["settings"]["adapted"] = method  # its scores say so
+    return replace(agent, name=f"{agent.name} adapted", network=network.eval(), setup=setup, origin=origin)

@@ -43,7 +43,7 @@ Weights = dict[str, Tensor]
 
 @dataclass
 class Args:
-    model: tyro.conf.Positional[str]
+    model: tyro.conf.PositionalMetavarFromFieldName[tyro.conf.Positional[str]]
     """a Stable-Baselines3 .zip, a CleanRL state dict, or a Hugging Face vision model's name or folder"""
     env_id: str
     """the game that it plays, or is to see"""
@@ -329,6 +329,7 @@ def trace(layers: nn.Sequential, shape: Sequence[int], name: str) -> Graph:
     generator = torch.Generator().manual_seed(0)
     example, *others = (torch.rand(batch, *shape, generator=generator) for batch in (3, 1, 5))
     try:
+        layers(example.clone())  # a wrong size then fails in one line, and not in the tracer's log
         graph = as_graph(operators_of(layers, example), example)
         for other in others:
             expected = layers(other.clone())
@@ -338,9 +339,8 @@ def trace(layers: nn.Sequential, shape: Sequence[int], name: str) -> Graph:
                 raise ValueError("it does not give the same finite result each time")
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:200]
-        raise Refusal(
-            f"{name} cannot be traced on inputs of shape {tuple(shape)} ({cause}): change it or them"
-        ) from error
+        fix = "give it layers that take that shape, and a forward that does the same for every input"
+        raise Refusal(f"{name} cannot be traced on inputs of shape {tuple(shape)} ({cause}): {fix}") from error
     return graph
 
 
@@ -371,6 +371,8 @@ def import_network(
     apart, or with `per_frame=False` the whole stack as channels, oldest first. A controller takes the flattened latents
     of the whole stack to logits. Without one, the agent is only an encoder.
     """
+    if not isinstance(encoder, nn.Module) or not isinstance(controller, nn.Module | None):
+        raise Refusal("the encoder and the controller must each be an nn.Module: build it, and load its state_dict")
     name = name or type(encoder).__name__
     frames, size, _, channels = setup.shape
     shape = (channels if per_frame else frames * channels, size, size)

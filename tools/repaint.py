@@ -260,7 +260,7 @@ def with_colour_map(agent: Player, colour_map: ColourMap, setup: envs.Setup) -> 
         pointwise(torch.cat([same, last.weight], dim=1), last.bias, frames),
         pointwise(matrix, outputs[0] + 2 * matrix.sum(1)),
     )
-    return with_front(agent, front, setup)
+    return with_front(agent, front, setup, "repaint")
 
 
 def misfit(agent: Player, colour_map: ColourMap, new: np.ndarray, old: np.ndarray) -> float:
@@ -331,10 +331,9 @@ def repaint(
         if sheet:
             write_sheet(Path(sheet).expanduser(), new, colour_map, old)
         if error > MAX_MISFIT:
-            raise Refusal(
-                f"no map of colours turns {frames or setup.label} into {agent.setup.label} (the best has a misfit of "
-                f"{error:.2f}, over {MAX_MISFIT}): use --method distil"
-            )
+            cause = f"no map of colours turns {frames or setup.label} into {agent.setup.label}"
+            best = f"the best, in {sheet}," if sheet else "the best"
+            raise Refusal(f"{cause} ({best} has a misfit of {error:.2f}, over {MAX_MISFIT}): use --method distil")
         adapted = with_colour_map(agent, colour_map, setup)
         if save_anchors:
             implied_anchors(adapted, colour_map, agent.setup, seed).write(save_anchors)
