@@ -753,8 +753,8 @@ def join(encoder: Player, controller: Player, method: str, sources: Sources, cou
         head.anchors = encoder.network.head.anchors
         joint.num_anchors = encoder.origin["anchors"]["count"]
     elif ours != theirs:  # naive: pad or cut the latent to fit
-        inputs, outputs = map_widths(ours, theirs)
-        layers = regrouped([nn.ZeroPad1d((0, outputs - inputs))], ours, theirs)
+        given, needed = map_widths(ours, theirs)
+        layers = regrouped([nn.ZeroPad1d((0, needed - given))], ours, theirs)
 
     added = nn.Sequential(*layers).to(controller.network.device)
     bridge = nn.Sequential(*encoder.network.bridge, *added)

@@ -35,7 +35,7 @@ from tools.distil import distil
 from tools.repaint import repaint
 
 ROOT = Path(__file__).resolve().parent.parent
-COLOURS = ("d9a382", "454e0a", "13042c", "d0a6e9", "809bf8")  # drawn at random; nothing was tuned on them
+COLOURS = ("7983c1", "f30824", "d2f23f", "4fde6c", "45d341")  # drawn at random; nothing was tuned on them
 PHOTOGRAPHS = ("astronaut", "coffee", "chelsea")
 CARS = ("carracing_green", "carracing_red", "carracing_blue_slow")
 GAMES = ("pong", "boxing", "breakout")

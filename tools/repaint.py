@@ -1,7 +1,7 @@
 """Adapting with no pairs: a map from a new look's colours to the old one's. Levels are scaled to -2..2."""
 
 from collections.abc import Callable
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -187,10 +187,10 @@ def counterparts(new: Census, old: Census) -> tuple[Tensor, Tensor]:
     return old.colours[nearest], F.normalize(trust, p=1, dim=0)
 
 
-def fit_correction(start: nn.Linear, likeliest: nn.Linear, new: Census, old: Census) -> ColourMap:
+def fit_correction(start: nn.Linear, new: Census, old: Census) -> ColourMap:
     colour_map = ColourMap(start)
-    held = explained(likeliest, new, old)
-    places = likeliest(new.colours[held])
+    held = explained(start, new, old)
+    places = start(new.colours[held])
     matches, trust = counterparts(new, old)
 
     def loss(progress: float) -> Tensor:
@@ -199,7 +199,7 @@ def fit_correction(start: nn.Linear, likeliest: nn.Linear, new: Census, old: Cen
         drift = (moved[held] - places).abs().sum() / (3 * held.sum() + 1)
         # So, loosely, must the colours that random play never shows.
         unseen = 4 * torch.rand(128, moved.shape[1]) - 2
-        drift = drift + 0.05 * F.l1_loss(colour_map(unseen), likeliest(unseen))
+        drift = drift + 0.05 * F.l1_loss(colour_map(unseen), start(unseen))
         # By the distance alone, two colours could never pass each other to swap places.
         guidance = max(1 - 2 * progress, 0) * trust @ (moved - matches).abs().mean(1)
         return distance(Census(moved, new.weights), old) + 2 * drift + 20 * guidance
@@ -216,11 +216,11 @@ def fit_colours(new_frames: np.ndarray, old_frames: np.ndarray) -> ColourMap:
     unchanged = linear(torch.eye(channels), torch.zeros(channels))
     affine = between_mean_frames(new_frames, old_frames)
     minimise(lambda _: distance(Census(affine(new.colours), new.weights), old), affine, 300, 0.02)
-    starts = [unchanged.requires_grad_(False), affine.requires_grad_(False)]
-    likeliest = max(starts, key=lambda layer: int(explained(layer, new, old).sum()))
+    counts = {start.requires_grad_(False): int(explained(start, new, old).sum()) for start in (unchanged, affine)}
+    # A start that holds far fewer colours in place is freer to come close, and would win with its gauges all wrong.
+    starts = [start for start, count in counts.items() if count >= max(counts.values()) / 4]
 
-    tries = tqdm([likeliest, likeliest, affine], "fitting", delay=1)
-    maps = [fit_correction(start, likeliest, new, old) for start in tries]
+    maps = [fit_correction(start, new, old) for start in tqdm(islice(cycle(starts), 3), "fitting", 3, delay=1)]
     axes = torch.randn(128, channels)
     with torch.no_grad():
         return min(maps, key=lambda one: float(distance(Census(one(new.colours), new.weights), old, axes, power=1)))
