@@ -35,7 +35,7 @@ from tools.distil import distil
 from tools.repaint import repaint
 
 ROOT = Path(__file__).resolve().parent.parent
-COLOURS = ("7983c1", "f30824", "d2f23f", "4fde6c", "45d341")  # drawn at random; nothing was tuned on them
+COLOURS = ("d6421b", "4c69d0", "731755", "99d0ba", "fe30e1")  # drawn at random; nothing was tuned on them
 PHOTOGRAPHS = ("astronaut", "coffee", "chelsea")
 CARS = ("carracing_green", "carracing_red", "carracing_blue_slow")
 GAMES = ("pong", "boxing", "breakout")

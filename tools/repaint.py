@@ -218,7 +218,8 @@ def fit_colours(new_frames: np.ndarray, old_frames: np.ndarray) -> ColourMap:
     minimise(lambda _: distance(Census(affine(new.colours), new.weights), old), affine, 300, 0.02)
     counts = {start.requires_grad_(False): int(explained(start, new, old).sum()) for start in (unchanged, affine)}
     # A start that holds far fewer colours in place is freer to come close, and would win with its gauges all wrong.
-    starts = [start for start, count in counts.items() if count >= max(counts.values()) / 4]
+    most = max(counts.values())
+    starts = [start for start, count in counts.items() if count >= most - 3 * most**0.5]
 
     maps = [fit_correction(start, new, old) for start in tqdm(islice(cycle(starts), 3), "fitting", 3, delay=1)]
     axes = torch.randn(128, channels)
