@@ -36,7 +36,7 @@ from tools.repaint import repaint
 
 ROOT = Path(__file__).resolve().parent.parent
 COLOURS = ("d6421b", "4c69d0", "731755", "99d0ba", "fe30e1")  # drawn at random; nothing was tuned on them
-PHOTOGRAPHS = ("astronaut", "coffee", "chelsea")
+PHOTOGRAPHS = ("rocket", "immunohistochemistry", "hubble_deep_field", "astronaut", "coffee", "chelsea")
 CARS = ("carracing_green", "carracing_red", "carracing_blue_slow")
 GAMES = ("pong", "boxing", "breakout")
 EPISODES = {"carracing": 6, "pong": 2, "boxing": 2, "breakout": 3}  # under each colour or change
@@ -208,7 +208,7 @@ def any_look(folder: Path) -> Iterator[Row]:
     for picture in PHOTOGRAPHS:
         for kind, make in (("photograph", photograph), ("video", pan)):
             methods: dict[str, Make] = {"pong_any": partial(load("pong_any").under, make(picture, folder))}
-            yield from measure("pong_plain", f"{kind} of {picture}", range(1, 5), methods)
+            yield from measure("pong_plain", f"{kind} of {picture}", range(1, 4), methods)
 
 
 PARTS = {

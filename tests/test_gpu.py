@@ -62,7 +62,7 @@ def test_the_compiled_path_learns_what_the_eager_one_does_and_draws_fresh_action
 
 def test_every_script_keeps_its_tensors_in_place_on_a_pretend_gpu():
     out = finish(start("tests/pretend_gpu.py"))
-    assert out.count("Training") == out.count("on gpu:0.\nstep") >= 4
+    assert out.count("Training") == out.count("on gpu:0.\nstep") >= 5
     assert "collected on gpu:0" in out
     assert "Playing on gpu:0" in out
 

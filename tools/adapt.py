@@ -42,7 +42,7 @@ class Args:
     save_anchors: str | None = None
     """repaint: an .npz file for the pairs that the map implies, with which two trained agents can be stitched"""
     steps: int | None = None
-    """distil: gradient steps; by default 3,000, or 12,000 for `any`"""
+    """distil: gradient steps; by default 3,000, or 30,000 for `any`"""
     background: str | None = None
     """Atari: the colour that a visual replaces, in six hex digits, for a game that has no known one"""
     seed: int = 0

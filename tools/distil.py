@@ -20,22 +20,21 @@ from .fronts import checked_copy, frames_at_once, input_stage, repeatable, with_
 
 PAIRS = 8000
 STEPS = 3000
-ANY_STEPS = 12_000
+ANY_STEPS = 30_000
 
 
 def make_background(rng: np.random.Generator, side: int) -> np.ndarray:
     """A flat colour, or shaded and overlapping shapes of every size, whose edges are like a photograph's."""
-    base = rng.uniform(0, 255, 3)
-    picture = np.full((side, side, 3), base, np.uint8)
-    if rng.random() < 0.2:
-        return picture
-    if rng.random() < 0.6:  # photographs are seldom vivid
-        base = 0.4 * base + 0.6 * rng.uniform(40, 180)
-    contrast = rng.uniform(5, 70)
-    vividness = rng.uniform(0, 0.5)
-    radii = side * np.minimum(0.018 / rng.random(int(np.exp(rng.uniform(2, 5.7)))), 0.45)
+    if rng.random() < 0.1:
+        return np.full((side, side, 3), rng.uniform(0, 255, 3), np.uint8)
+    palette = rng.uniform(0, 255, (rng.integers(1, 5), 3))
+    greys = rng.uniform(0, 255, (len(palette), 1))
+    palette += rng.random((len(palette), 1)) * (greys - palette)  # photographs are seldom vivid
+    picture = np.full((side, side, 3), palette[0], np.uint8)
+    contrast = rng.uniform(10, 80)
+    radii = side * np.minimum(0.018 / rng.random(int(np.exp(rng.uniform(3.5, 6.2)))), 0.45)
     for radius in np.sort(radii)[::-1]:
-        colour = base + contrast * (rng.normal() + vividness * rng.normal(size=3))
+        colour = rng.choice(palette) + contrast * (rng.normal() + 0.2 * rng.normal(size=3))
         axes = (int(2 * radius), int(radius * rng.random()) + 1)
         cv2.ellipse(
             picture, rng.integers(side, size=2).tolist(), axes, rng.uniform(0, 180), 0, 360, colour.tolist(), -1
@@ -62,7 +61,7 @@ class AnyBackground:
     def pan(self) -> list[np.ndarray]:
         background = self.backgrounds[self.rng.integers(len(self.backgrounds))]
         start = self.rng.integers(16, 48, size=2)
-        speed = self.rng.normal(size=2) * self.rng.choice([0, 1, 2])
+        speed = self.rng.normal(size=2) * self.rng.choice([0, 0, 0.5, 1, 1.5])
         corners = [np.rint(start + age * speed).clip(0, 64).astype(int) for age in range(self.setup.frame_stack)]
         return [shrink(background[y : y + 160, x : x + 160], self.setup.size) for y, x in corners]
 
@@ -149,6 +148,7 @@ def distil(agent: Player, visual: str, steps: int | None = None, seed: int = 0) 
             nn.Conv2d(24, 24, 3, padding=1), nn.ReLU(),
             nn.Conv2d(24, channels, 1),
         )  # fmt: skip
-        student = with_front(agent, front, setup, "distil", motion=4)  # what moves stands out from a busy background
+        motion = 12 if is_any(visual) else 4  # what moves stands out, and nothing else does on an unknown background
+        student = with_front(agent, front, setup, "distil", motion)
         train_encoder(student, agent, new, old, steps)
     return student
