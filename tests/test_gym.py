@@ -56,7 +56,7 @@ def test_the_pages_commands_take_an_env_from_training_to_a_stitched_score():
     assert copy == "cp examples/catch.py my_game.py"
     for command in commands:
         _, script, *flags = shlex.split(command)
-        finish(start(script, *flags))
+        finish(start(script, *flags, "--num-workers", 1))
     assert mean_score(method="end_to_end") >= 0.8
     assert mean_score(encoder="runs/night", default="1") >= 0.7
     assert mean_score(method="naive") < 0.5
