@@ -126,7 +126,7 @@ class Setup:
 
     @property
     def is_atari(self) -> bool:
-        return self.suite is ATARI
+        return self.suite.name == ATARI.name  # a worker has a copy of the record
 
     @property
     def shape(self) -> tuple[int, int, int, int]:

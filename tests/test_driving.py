@@ -37,9 +37,12 @@ def test_one_emulator_draws_every_view_as_an_env_of_its_own_would(monkeypatch):
 
 def test_a_recording_does_not_depend_on_the_number_of_workers(monkeypatch):
     monkeypatch.setattr("envs.lanes.FRAMES_FOR_A_WORKER", 1)
-    alone, shared = (envs.record([envs.Driver(PONG, idle)], 40, steps=80, num_workers=count) for count in (1, 2))
+    monkeypatch.setattr("envs.recordings.replay", None)  # a worker draws every view too
+    green = PONG.under("green")
+    driver = envs.Driver(PONG, idle)
+    alone, shared = (envs.record([driver], 40, steps=80, views=[green], num_workers=count) for count in (1, 2))
     np.testing.assert_equal(alone.arrays(), shared.arrays())
-    assert np.array_equal(alone.frames(PONG), shared.frames(PONG))
+    assert np.array_equal(alone.frames(green), shared.frames(green))
 
 
 def test_each_lane_has_its_own_share_of_random_actions_unless_one_is_given():
