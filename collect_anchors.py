@@ -47,7 +47,7 @@ class Args:
     steps: int | None = None
     """moments to choose from, shared equally by the drivers; by default twice as many, or eight episodes if more"""
     selection: Literal["random", "farthest"] = "random"
-    """farthest-point selection spreads the anchors over what the frames show"""
+    """random moments, with no repeats if there are enough; or farthest points, spread over what the frames show"""
     pairing: Literal["replay", "recolour", "none"] = "replay"
     """play the actions again under each visual, repaint the first visual's pixels, or let each agent play alone"""
     seed: int = 0
@@ -607,10 +607,11 @@ def check_collection(args: Args, drivers: list[envs.Driver], views: list[envs.Se
         envs.check_total([(args.num_anchors, driver.setup) for driver in drivers])
         return
     first = views[0]
+    steps = args.steps or envs.default_steps(args.num_anchors, first)
     anchors = [(args.num_anchors, view) for view in views]
-    drawn_on_the_way = anchors
+    drawn_on_the_way = [(min(envs.CANDIDATES * args.num_anchors, steps), view) for view in views]
     if args.selection == "farthest":
-        drawn_on_the_way = [(args.steps or envs.default_steps(args.num_anchors, first), first)] * 2
+        drawn_on_the_way = [(steps, first)] * 2
     envs.check_total(drawn_on_the_way + anchors)
     if args.pairing == "recolour" and first.suite.recolour:
         for view in views[1:]:  # a look that is more than another ground is refused before any driving

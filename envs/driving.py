@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import zlib
 from collections.abc import Container, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from envs.suites import Env
 # A driver plays in eight lanes, each with its own share of random actions. Clean play reaches the end of a game, and
 # clumsy play shows the states that a stitched agent meets after a mistake.
 CLUMSINESS = (0.0, 0.0, 0.0, 0.02, 0.05, 0.1, 0.2, 0.4)
+CANDIDATES = 3  # moments drawn for each anchor, since an agent that recites shows the same ones again and again
 SOLO_CLUMSINESS = 0.1
 SOLO_EPISODES = 5  # at least, so that whole episodes can be held out
 
@@ -74,6 +76,7 @@ def drive_lane(setup: Setup, style: str, stint: Stint, env: Env) -> Turns[tuple[
             if own_key in wanted:
                 seen[own_key] = observation
             take.drawn[len(take.actions)] = seen
+        take.sights.append(zlib.crc32(observation.tobytes()))
         take.actions.append(action)
         take.rewards.append(float(reward))
     return stint.steps.start, takes
@@ -109,6 +112,13 @@ def farthest_points(points: np.ndarray, count: int, rng: np.random.Generator) ->
     return np.array(chosen)
 
 
+def repeats_last(moments: np.ndarray, takes: list[Take]) -> np.ndarray:
+    """The same moments, with any that looks like an earlier one moved to the end."""
+    sights = np.concatenate([take.sights for take in takes])
+    _, firsts = np.unique(sights[moments], return_index=True)
+    return np.concatenate([moments[np.sort(firsts)], np.delete(moments, firsts)])
+
+
 def default_steps(num_anchors: int, setup: Setup) -> int:
     """Twice the anchors, and enough for a whole episode in each lane."""
     return max(2 * num_anchors, len(CLUMSINESS) * setup.episode_length)
@@ -130,7 +140,7 @@ def record(
     views: Sequence[Setup] = (),
     num_workers: int | None = 1,
 ) -> Recording:
-    """Let the drivers share `steps` equally. Anchors are drawn at random, or spread over what one view shows.
+    """Let the drivers share `steps` equally. Anchors are distinct random moments, or spread over one view's sights.
 
     Of `views`, by default the first driver's, those that need no replay are drawn on the way.
     """
@@ -140,7 +150,7 @@ def record(
     if spread_over:
         views = [spread_over]  # every step is a candidate
     else:
-        chosen = chosen[:num_anchors]
+        chosen = chosen[: CANDIDATES * num_anchors]
     views = views or [drivers[0].setup]
     for view in views:
         check_room(len(chosen), view)
@@ -163,6 +173,8 @@ def record(
         newest = Recording(takes, episode, step).frames(spread_over)[:, -1]
         thumbnails = [cv2.resize(frame, (12, 12), interpolation=cv2.INTER_AREA).ravel() for frame in newest]
         chosen = rng.permutation(farthest_points(np.array(thumbnails), num_anchors, rng))
+    else:
+        chosen = repeats_last(chosen, takes)[:num_anchors]
     return Recording(takes, episode[chosen], step[chosen])
 
 

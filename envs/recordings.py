@@ -25,6 +25,7 @@ class Take:
     actions: list[Action]
     rewards: list[float]
     drawn: dict[int, dict[str, np.ndarray]] = field(default_factory=dict)
+    sights: list[int] = field(default_factory=list)  # and a checksum of what the driver saw after each step
 
 
 def check_room(count: int, setup: Setup) -> None:

@@ -55,3 +55,15 @@ def test_each_lane_has_its_own_share_of_random_actions_unless_one_is_given():
 
     assert shares() == pytest.approx(CLUMSINESS, abs=0.06)
     assert shares(random_actions=0.5) == pytest.approx(0.5, abs=0.1)
+
+
+def test_a_moment_that_repeats_is_an_anchor_only_when_the_others_have_run_out():
+    driver = envs.Driver(PONG.under(sticky_actions=0.0), idle, sampled=False)
+    recording = envs.record([driver], 1200, steps=1200, random_actions=0)
+    frames = [frame.tobytes() for frame in recording.frames(driver.setup)]
+    distinct = len(set(frames))
+    assert distinct < 600  # an idle player loses each point in the same way
+    assert len(set(frames[:distinct])) == distinct
+
+    fewer = envs.record([driver], 30, steps=1200, random_actions=0).frames(driver.setup)
+    assert len({frame.tobytes() for frame in fewer}) == 30
