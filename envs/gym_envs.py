@@ -9,11 +9,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from envs.gym_ids import env_name, find_creator, find_spec, import_named, source_files
-from envs.keywords import keywords_name, read_keywords
+from envs.gym_ids import find_creator, find_spec
+from envs.keywords import read_keywords
 from envs.names import Refusal
-
-__all__ = ["env_name", "import_named", "keywords_name", "make_gym", "source_files"]
 
 MAX_STEPS = 10_000  # of an env that is registered with no time limit; the task `max_episode_steps=N` sets another
 MIN_SIDE = 16  # a smaller array, such as MiniGrid's 7 x 7 "image", is more likely a table of symbols than a picture

@@ -47,6 +47,19 @@ class Usage:
     gigabytes: list[float]  # of all its processes, five times a second
 
 
+@dataclass
+class Trial:
+    """A command that two trees take turns to run."""
+
+    title: str
+    script: str
+    flags: list[Any]
+    out_flag: str
+    out_name: str
+    cores: int = 2
+    turns: int = 1
+
+
 def memory_of(process: psutil.Process) -> float:
     """Resident gigabytes. Pages that the workers share are counted for each."""
     try:
@@ -55,22 +68,20 @@ def memory_of(process: psutil.Process) -> float:
         return 0.0
 
 
-def start(command: list[Any], cores: int | None, **streams: Any) -> psutil.Popen:
-    """Start a command on that many cores, or on all."""
-    root = Path(command[1]).parent  # a script at the top of another release's tree imports that release's envs
-    if not (root / "envs").is_dir():
-        root = ROOT
-    search_path = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+def start(command: list[Any], cores: int | None, tree: Path = ROOT, **streams: Any) -> psutil.Popen:
+    """Start a command on that many cores, or on all. It imports `envs` from the tree."""
+    search_path = os.pathsep.join(filter(None, [str(tree), os.environ.get("PYTHONPATH")]))
     env = os.environ | {"PYTHONPATH": search_path, "TQDM_DISABLE": "1"}
     process = psutil.Popen(list(map(str, command)), env=env, **streams)
     process.cpu_affinity(sorted(os.sched_getaffinity(0))[:cores])
     return process
 
 
-def run(*command: Any, cores: int | None = 1, python: Any = sys.executable) -> Usage:
+def run(*command: Any, cores: int | None = 1, python: Any = sys.executable, tree: Path = ROOT) -> Usage:
     with tempfile.TemporaryFile("w+") as output:
-        began, gigabytes = time.monotonic(), []
-        process = start([python, *command], cores, stdout=output, stderr=output)
+        gigabytes = []
+        began = time.monotonic()
+        process = start([python, *command], cores, tree, stdout=output, stderr=output)
         while process.poll() is None:
             gigabytes.append(memory_of(process))
             time.sleep(0.2)
@@ -82,8 +93,10 @@ def run(*command: Any, cores: int | None = 1, python: Any = sys.executable) -> U
 
 
 def peers_python(args: Args) -> Path:
-    python, pins = args.peers / "bin/python", ROOT / "experiments/peers.txt"
-    if not (stamp := args.peers / "installed.txt").exists() or stamp.read_text() != pins.read_text():
+    python = args.peers / "bin/python"
+    pins = ROOT / "experiments/peers.txt"
+    stamp = args.peers / "installed.txt"
+    if not stamp.exists() or stamp.read_text() != pins.read_text():
         print(f"Installing the peers in {args.peers}.", flush=True)
         run("-m", "venv", args.peers)
         run("-m", "pip", "install", "-r", pins, python=python, cores=None)
@@ -93,7 +106,8 @@ def peers_python(args: Args) -> Path:
 
 def rates_of(names: list[str], args: Args, game: str = "", turns: int = 50) -> dict[str, float]:
     """Steps a second. The probes take short turns on one core, so that a slow spell of the machine falls on all."""
-    steps, seconds = dict.fromkeys(names, 0.0), dict.fromkeys(names, 0.0)
+    steps = dict.fromkeys(names, 0.0)
+    seconds = dict.fromkeys(names, 0.0)
     with contextlib.ExitStack() as exits:
         probes = {}
         for name in names:
@@ -125,7 +139,8 @@ def train(suite: str, *flags: Any, cores: int | None = 1, device: str = "cpu") -
 
 def steady_rate(rows: list[dict[str, str]]) -> float:
     """Steps a second, leaving out the first iterations and the last, which evaluates."""
-    first, last = rows[len(rows) // 4], rows[-2]
+    first = rows[len(rows) // 4]
+    last = rows[-2]
     return (int(last["global_step"]) - int(first["global_step"])) / (float(last["seconds"]) - float(first["seconds"]))
 
 
@@ -162,8 +177,8 @@ def learning(args: Args) -> None:
     start_up = usage.seconds - float(rows[-1]["seconds"])
     good = [row for row in rows if float(row["eval/score"] or 0) >= 850]
     when = f"after {start_up + float(good[0]['seconds']):.0f} s" if good else "never"
-    print(f"CarRacing on two cores: 850 on 16 validation tracks {when}; {float(rows[-1]['eval/score']):.0f} "
-          f"after {usage.seconds:.0f} s, in {max(usage.gigabytes):.2f} GB")  # fmt: skip
+    end = f"{float(rows[-1]['eval/score']):.0f} after {usage.seconds:.0f} s, in {max(usage.gigabytes):.2f} GB"
+    print(f"CarRacing on two cores: 850 on 16 validation tracks {when}; {end}")
 
 
 def stitching(args: Args) -> None:
@@ -188,30 +203,35 @@ def stitching(args: Args) -> None:
                 print(f"    {count:,} anchors, {name}: {usage.seconds - start_up:.1f} s, {max(usage.gigabytes):.2f} GB")
 
 
+def seconds_of(trial: Trial, tree: Path) -> float:
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = [*trial.flags, trial.out_flag, Path(scratch, trial.out_name), "--device", "cpu"]
+        return run(tree / trial.script, *flags, cores=trial.cores, tree=tree).seconds
+
+
 def release(args: Args) -> None:
     """Whole commands, start-up included, in this tree and in an earlier one."""
     pong = ROOT / "pretrained/pong_plain"
-    anchors = ("--drivers", pong, "--visuals", "plain", "green", "red", "--num-anchors", 8000, "--steps", 16_000)
-    games = ("--encoders", pong, "--controllers", pong, "--episodes", 32)
-    commands: dict[str, tuple[int, int, list[Any]]] = {  # the cores, the turns that each tree takes, and the command
-        "8,000 Pong anchors under three visuals": (2, 2, ["collect_anchors.py", *anchors, "--out", "anchors.npz"]),
-        "32 Pong games": (2, 1, ["stitch_eval.py", *games, "--out", "scores.csv"]),
-        "A whole CarRacing run": (1, 1, ["ppo_carracing.py", "--num-workers", 1, "--run-dir", "run"]),
-    }
+    anchors = ["--drivers", pong, "--visuals", "plain", "green", "red", "--num-anchors", 8000, "--steps", 16_000]
+    games = ["--encoders", pong, "--controllers", pong, "--episodes", 32]
+    trials = [
+        Trial("8,000 Pong anchors under three visuals", "collect_anchors.py", anchors, "--out", "set.npz", turns=2),
+        Trial("32 Pong games", "stitch_eval.py", games, "--out", "scores.csv"),
+        Trial("A whole CarRacing run", "ppo_carracing.py", ["--num-workers", 1], "--run-dir", "run", cores=1),
+    ]
     with tempfile.TemporaryDirectory() as folder:
         earlier = Path(folder)
         archive = subprocess.run(["git", "-C", ROOT, "archive", args.release], stdout=PIPE)
         if archive.returncode:
             sys.exit(f"error: {args.release} is not in this clone's history: fetch it, or name another --release")
         subprocess.run(["tar", "-x", "-C", earlier], input=archive.stdout, check=True)
-        for title, (cores, turns, (script, *flags, out)) in commands.items():
+        for trial in trials:
             seconds = {ROOT: 0.0, earlier: 0.0}
-            for tree in [ROOT, earlier] * turns:
-                with tempfile.TemporaryDirectory() as scratch:
-                    usage = run(tree / script, *flags, Path(scratch, out), "--device", "cpu", cores=cores)
-                seconds[tree] += usage.seconds / turns
+            for tree in [ROOT, earlier] * trial.turns:
+                seconds[tree] += seconds_of(trial, tree) / trial.turns
             ratio = seconds[earlier] / seconds[ROOT]
-            print(f"{title}, {cores} core(s): {seconds[ROOT]:.1f} s, {ratio:.2f} x {args.release}", flush=True)
+            figures = f"{seconds[ROOT]:.1f} s, {ratio:.2f} x {args.release}"
+            print(f"{trial.title}, {trial.cores} core(s): {figures}", flush=True)
 
 
 def memory(args: Args) -> None:
@@ -239,9 +259,11 @@ def gpu(args: Args) -> None:
         for head, mode in itertools.product(heads, ("--no-compile", "--compile")):
             flags = ("--preset", "paper", *heads[head], "--total-timesteps", 250_000, mode)
             rows, usage = train("carracing", *flags, "--no-anneal-lr", cores=None, device="cuda")
-            rate, returns = steady_rate(rows), [float(x) for row in rows[-16:] if (x := row["charts/episodic_return"])]
-            print(f"{head} {mode}: {rate:,.0f} steps a second, so 5M in {5e6 / rate / 60:.1f} minutes; a return of "
-                  f"{sum(returns) / len(returns):.0f} after {usage.seconds:.0f} s")  # fmt: skip
+            rate = steady_rate(rows)
+            returns = [row["charts/episodic_return"] for row in rows[-16:]]
+            late_return = mean(float(value) for value in returns if value)
+            speed = f"{rate:,.0f} steps a second, so 5M in {5e6 / rate / 60:.1f} minutes"
+            print(f"{head} {mode}: {speed}; a return of {late_return:.0f} after {usage.seconds:.0f} s")
     print(run("-m", "pytest", "-q", ROOT / "tests/test_gpu.py", cores=None).output)
 
 

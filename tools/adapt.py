@@ -7,7 +7,6 @@
 The result is an ordinary agent.
 """
 
-import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,7 +34,7 @@ class Args:
     """a directory or .pt file for the adapted agent"""
     visual: str | None = None
     """the new look, or `any` for one encoder that serves backgrounds it has never seen"""
-    method: Literal["repaint", "distil"] | None = None
+    method: Literal["repaint", "distil", "distill"] | None = None
     """`repaint`, the default, maps colours and needs no pairs; `distil` trains an encoder on pairs, for any look"""
     frames: str | None = None
     """repaint: a video or a folder of pictures of the new look, in place of playing under it"""
@@ -52,10 +51,10 @@ class Args:
 
 
 def adapt(args: Args) -> None:
-    method = args.method or ("distil" if is_any(args.visual) else "repaint")
-    if method == "repaint" and (is_any(args.visual) or args.steps is not None):
+    distils = args.method != "repaint" if args.method else is_any(args.visual)
+    if not distils and (is_any(args.visual) or args.steps is not None):
         raise Refusal("--visual any and --steps are for training an encoder: use --method distil")
-    if method == "distil" and (args.frames or args.save_anchors or args.visual is None):
+    if distils and (args.frames or args.save_anchors or args.visual is None):
         raise Refusal("distil draws its own pairs: name a --visual, and leave out --frames and --save-anchors")
     out = Path(args.out).expanduser()
     out = out if out.suffix == ".pt" else out / "agent.pt"
@@ -70,7 +69,7 @@ def adapt(args: Args) -> None:
     for path in written:
         with files.lock(path):  # a folder that cannot be written in is refused before the work
             pass
-    if method == "distil":
+    if distils:
         assert args.visual is not None
         adapted = distil(agent, args.visual, args.steps, args.seed)
     else:
@@ -81,8 +80,7 @@ def adapt(args: Args) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    typed = sys.argv[1:] if argv is None else argv
-    words = [re.sub(r"(?i)^(--method=)?distill$", r"\1distil", word) for word in typed]
+    words = sys.argv[1:] if argv is None else argv
     stitch_eval.run_command(lambda: adapt(stitch_eval.parse_flags(Args, words, __doc__)))
 
 
