@@ -63,7 +63,7 @@ def test_the_docs_lines_play_a_stitched_agent_with_no_torch():
 def test_a_decorrelated_relative_head_is_solved_ahead():
     agent = load_agent(PRETRAINED / "carracing_green")
     head = RelativeHead(20, 288, decorrelate=True)
-    head.anchors.normal_().add_(torch.randn(20, 1))
+    head.anchors = torch.randn(20, 288) + torch.randn(20, 1)
     controller = Controller(nn.Sequential(), nn.Linear(20, 5), nn.Linear(20, 1))
     agent = replace(agent, network=Agent(agent.network.encoder, nn.Sequential(), head, controller))
     export_agent.export(agent, "agent.onnx")
