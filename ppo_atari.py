@@ -41,7 +41,7 @@ from envs import Refusal, files
 @dataclass
 class Args:
     preset: Literal["fast", "paper"] = "fast"
-    """a named set of defaults (those shown are `fast`, but Boxing and Breakout change a few); any flag overrides it"""
+    """a named set of defaults (those shown are `fast`, but Boxing, Breakout and sticky Pong change a few); flags win"""
     seed: int = 1
     """seeds the weights, the actions and the training episodes"""
 
@@ -165,10 +165,15 @@ FAST_BY_GAME: dict[str, dict[str, Any]] = {
     "BreakoutNoFrameskip-v4": dict(total_timesteps=3_891_200, motion=8, gae_lambda=0.8, vf_coef=6.0, ent_coef=0.02),
 }
 
+# With sticky actions no rally can be learnt by heart, so Pong needs longer, and steadier steps.
+STICKY_PONG: dict[str, Any] = dict(total_timesteps=3_072_000, num_envs=32, vf_coef=1.0)
+
 
 def preset_defaults(args: Args) -> dict[str, Any]:
     game = envs.game_id(args.env_id)
     defaults = PAPER if args.preset == "paper" else FAST_BY_GAME.get(game, {})
+    if args.preset == "fast" and game == "PongNoFrameskip-v4" and args.sticky_actions:
+        defaults = defaults | STICKY_PONG
     return defaults | {"max_pool": envs.needs_max_pool(game)}
 
 

@@ -213,6 +213,9 @@ def test_a_game_has_its_own_fast_defaults_which_yield_to_flags_and_to_the_paper(
     assert settings("--env-id boxing") == settings("--env-id ALE/Boxing-v5") == (0.9, 2)
     assert settings("--env-id Boxing --gamma 0.99") == (0.99, 2)
     assert settings("--env-id Boxing --preset paper") == (0.99, 0.5)
+    assert settings("--sticky-actions 0.25") == (0.99, 1)
+    assert settings("--sticky-actions 0.25 --env-id Boxing") == (0.9, 2)
+    assert settings("--sticky-actions 0.25 --preset paper") == (0.99, 0.5)
 
 
 def test_a_run_writes_its_files(tmp_path):
