@@ -61,6 +61,8 @@ class Args:
     """frames in an observation; one is enough, since the dashboard shows the motion"""
     patience: int = 100
     """frames with no new tile before a training episode is cut; 0 trains on the episodes as they are"""
+    off_road_cost: float = 0.0
+    """taken from the reward for learning, before scaling, each time that the last wheel leaves the road"""
     reward_scale: float = 0.05
     """multiplies rewards for learning; scores stay raw"""
     reward_floor: float = -1.0
@@ -182,6 +184,7 @@ def env_maker(args: Args) -> Callable[[], gym.Env[np.ndarray, Any]]:
     """How a worker makes an environment to learn in. Evaluation plays the bare `setup.make()`."""
     setup = make_setup(args)
     patience = args.patience  # a worker that was sent `args` would have to import this script, and torch with it
+    off_road_cost = args.off_road_cost
     scale, floor, ceiling = args.reward_scale, args.reward_floor, args.reward_ceiling
 
     def shape_reward(reward: Any) -> float:
@@ -192,6 +195,7 @@ def env_maker(args: Args) -> Callable[[], gym.Env[np.ndarray, Any]]:
         if patience:
             env = envs.PracticeLaps(env, patience)
         env = gym.wrappers.RecordEpisodeStatistics(env)
+        env = envs.OffRoadCost(env, off_road_cost)
         return gym.wrappers.TransformReward(env, shape_reward)
 
     return make_env
@@ -1034,7 +1038,7 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
     identity = content.get("identity", {})
     if identity.pop("layers", None):
         identity.setdefault("decorrelate", False)
-        identity.update(init_from=None, freeze=None)
+        identity.update(init_from=None, freeze=None, off_road_cost=0.0)
         identity["visual"] = envs.Setup(identity.get("env_id", "CarRacing"), identity["visual"]).content
     return content
 
@@ -1124,6 +1128,7 @@ def start_wandb(args: Args, name: str, run_id: str | None = None) -> Any:
 RANGES: dict[str, tuple[float, float]] = {
     "seed": (0, 2**32),
     "patience": (0, 10**6),
+    "off_road_cost": (0, 10**6),
     "reward_scale": (0, 10**6),
     "reward_floor": (-math.inf, 0),
     "reward_ceiling": (0, math.inf),

@@ -1446,7 +1446,7 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
     identity = content.get("identity", {})
     if identity.pop("layers", None):
         identity.setdefault("decorrelate", False)
-        identity.update(init_from=None, freeze=None)
+        identity.update(init_from=None, freeze=None, off_road_cost=0.0)
         identity["visual"] = envs.Setup(identity.get("env_id", "CarRacing"), identity["visual"]).content
     return content
 

@@ -14,7 +14,7 @@ from envs.allocator import keep_freed_memory
 from envs.anchors import Anchors, check_total, held_out
 from envs.atari import EpisodicLife, game_id, make_atari, needs_max_pool
 from envs.backgrounds import NaturalBackground
-from envs.carracing import PracticeLaps, follow_track, make_carracing, recolour
+from envs.carracing import OffRoadCost, PracticeLaps, follow_track, make_carracing, recolour
 from envs.driving import CANDIDATES, Driver, default_steps, play_alone, record
 from envs.episodes import (
     ANCHOR_SEEDS,
@@ -52,6 +52,7 @@ __all__ = [
     "Episode",
     "EpisodicLife",
     "NaturalBackground",
+    "OffRoadCost",
     "PracticeLaps",
     "Recording",
     "Refusal",

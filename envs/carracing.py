@@ -216,6 +216,26 @@ class PracticeLaps(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.Reco
         return observation, reward, terminated, truncated or game.frame - self.last_tile >= self.patience, info
 
 
+class OffRoadCost(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.RecordConstructorArgs):
+    """For training: charges `cost` each time that the last wheel leaves the road.
+
+    A cut corner loses only a few tiles at the time, but the lap can then never be finished.
+    """
+
+    def __init__(self, env: gym.Env[np.ndarray, Any], cost: float) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self, cost=cost)
+        super().__init__(env)
+        self.cost = cost
+
+    def step(self, action: Any) -> tuple[np.ndarray, Any, bool, bool, dict[str, Any]]:
+        game: Any = self.unwrapped
+        was_on_road = game.race.touches_road
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if was_on_road and not game.race.touches_road:
+            reward = float(reward) - self.cost
+        return observation, reward, terminated, truncated, info
+
+
 def follow_track(env: gym.Env[np.ndarray, Any], speed: float) -> int:
     """A scripted driver for collecting anchors. Unlike an agent, it reads the simulator."""
     game: Any = env.unwrapped

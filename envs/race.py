@@ -83,6 +83,10 @@ class Race:
     def tiles_left(self) -> int:
         return len(self.tiles.unvisited)
 
+    @property
+    def touches_road(self) -> bool:
+        return any(self.tiles.under_wheel)
+
     def advance(self, action: int) -> tuple[float, bool]:
         """Play one frame. Returns its reward, and whether the car has left the playfield."""
         self.roll(*CONTROLS[action])
@@ -142,6 +146,11 @@ class StockRace(car_racing.CarRacing):
     @property
     def tiles_left(self) -> int:
         return len(self.track) - self.tile_visited_count
+
+    @property
+    def touches_road(self) -> bool:
+        assert self.car is not None
+        return any(wheel.tiles for wheel in self.car.wheels)
 
     def advance(self, action: int) -> tuple[float, bool]:
         _, reward, _, _, info = self.step(action)

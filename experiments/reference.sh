@@ -62,13 +62,20 @@ boxing() { both_ways boxing pretrained/boxing_{plain,green}; }
 breakout() { both_ways breakout pretrained/breakout_{plain,green}; }
 
 sticky() {
-    "$python" ppo_atari.py --visual plain --sticky-actions 0.25 --seed 110 --run-dir runs/pong_plain_sticky
-    "$python" ppo_atari.py --visual green --sticky-actions 0.25 --seed 111 --run-dir runs/pong_green_sticky
-    both_ways sticky runs/pong_{plain,green}_sticky
+    score --encoders pretrained/pong_sticky_{plain,green} --controllers pretrained/pong_sticky_{plain,green} --episodes 20
     score --encoders pretrained/pong_plain --controllers pretrained/pong_plain --sticky-actions 0.25
 }
 
-parts="own stitching untrained relative unpaired pong sticky boxing breakout"
+on_the_road() {
+    local seed
+    for seed in 1 2 3; do
+        "$python" ppo_carracing.py --visual red --off-road-cost 20 --total-timesteps 163840 --seed $seed \
+            --run-dir runs/on_the_road_$seed
+        score --controllers runs/on_the_road_$seed --episodes 100
+    done
+}
+
+parts="own on_the_road stitching untrained relative unpaired pong sticky boxing breakout"
 for part in ${@:-$parts}; do
     [[ " $parts " == *" $part "* ]] || { echo "error: there is no part '$part': use $parts" >&2; exit 1; }
     "$part"

@@ -168,6 +168,23 @@ def test_practice_gives_up_on_a_parked_car_and_bootstraps_a_finished_lap():
     assert (terminated, info) == (False, {"lap_finished": True})
 
 
+@pytest.mark.parametrize("renderer", ["opencv", "gymnasium"])
+def test_leaving_the_road_is_charged_once_when_gymnasiums_last_wheel_leaves_it(renderer):
+    ours = envs.OffRoadCost(envs.make_carracing(size=16, frame_skip=10, renderer=renderer), cost=20)
+    theirs = stock()
+    ours.reset(seed=1)
+    theirs.reset(seed=1)
+    charges = []
+    on_road = []
+    for _ in range(20):
+        reward = sum(theirs.step(GAS)[1] for _ in range(10))
+        charges.append(reward - ours.step(GAS)[1])
+        on_road.append(any(wheel.tiles for wheel in theirs.unwrapped.car.wheels))
+    left = on_road.index(False)
+    assert not any(on_road[left : left + 3])
+    assert charges[: left + 3] == pytest.approx([0] * left + [20, 0, 0])
+
+
 @pytest.mark.parametrize(("source", "target"), [("green", "red"), ("red", "blue"), ("blue-far", "yellow-far")])
 def test_recolouring_comes_close_to_drawing(source, target):
     before, after = (drive(envs.make_carracing(visual, frame_skip=4), 40) for visual in (source, target))

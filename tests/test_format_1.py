@@ -57,6 +57,7 @@ def test_a_finished_run_is_known_by_its_settings(capsys):
     call(ppo_carracing, *CAR, *relative, "--run-dir", "relative")
     assert capsys.readouterr().out.count("already finished") == 2
     assert "differs in decorrelate" in refusal(ppo_carracing, *CAR, *relative, "--decorrelate", "--run-dir", "relative")
+    assert "differs in off_road_cost" in refusal(ppo_carracing, *CAR, "--off-road-cost", 5, "--run-dir", "absolute")
     assert "differs in freeze" in refusal(ppo_carracing, *CAR, "--freeze", "encoder", "--run-dir", "absolute")
 
 

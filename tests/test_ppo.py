@@ -281,6 +281,15 @@ def test_learning_sees_scaled_and_clipped_rewards_and_the_score_stays_raw():
     assert shaped.get_wrapper_attr("episode_returns") == pytest.approx(rewards.sum())
 
 
+def test_leaving_the_road_costs_the_learner_and_not_the_score():
+    charged, free = (ppo.env_maker(ppo.Args(frame_skip=10, off_road_cost=cost))() for cost in (10, 0))
+    charged.reset(seed=1)
+    free.reset(seed=1)
+    differences = [free.step(3)[1] - charged.step(3)[1] for _ in range(16)]
+    assert np.count_nonzero(differences) == 1
+    assert charged.get_wrapper_attr("episode_returns") == free.get_wrapper_attr("episode_returns")
+
+
 def test_atari_learns_from_the_sign_of_a_reward():
     env = ppo_atari.env_maker(ppo_atari.Args(env_id="SpaceInvaders"))()
     env.reset(seed=0)

@@ -71,7 +71,7 @@ def test_the_game_trainers_flags_do_not_drift_apart():
         *("env_id", "background", "sticky_actions", "noop_max", "crop", "max_pool", "motion")
     }
     assert carracing.keys() - atari.keys() == {
-        *("task", "renderer", "patience", "reward_scale", "reward_floor", "reward_ceiling")
+        *("task", "renderer", "patience", "off_road_cost", "reward_scale", "reward_floor", "reward_ceiling")
     }
     shared = atari.keys() & carracing.keys() - TUNED
     assert {name: atari[name] for name in shared} == {name: carracing[name] for name in shared}
