@@ -151,6 +151,14 @@ def test_the_pretrained_boxing_and_breakout_agents_score_from_the_start(game, vi
     assert float(rows("scores.csv")[0]["score"]) >= floor, "random play scores under 4"
 
 
+@pytest.mark.parametrize("visual", ["plain", "green"])
+def test_the_pretrained_sticky_agents_lead_with_sticky_actions(visual):
+    call(stitch, "--controllers", PRETRAINED / f"pong_sticky_{visual}", "--episodes", 1, "--max-steps", 1500)
+    [row] = rows("scores.csv")
+    assert float(row["sticky_actions"]) == 0.25
+    assert float(row["score"]) >= 4
+
+
 def test_anchors_are_held_out_by_whole_episodes(tiny):
     episodes = np.load(tiny / "anchors.npz")["episode"]
     pairs = stitch.split(*[torch.arange(len(episodes))] * 2, episodes)
