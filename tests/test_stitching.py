@@ -152,11 +152,11 @@ def test_the_pretrained_boxing_and_breakout_agents_score_from_the_start(game, vi
 
 
 @pytest.mark.parametrize("visual", ["plain", "green"])
-def test_the_pretrained_sticky_agents_lead_with_sticky_actions(visual):
-    call(stitch, "--controllers", PRETRAINED / f"pong_sticky_{visual}", "--episodes", 1, "--max-steps", 1500)
+def test_the_pretrained_sticky_agents_win_with_sticky_actions(visual):
+    call(stitch, "--controllers", PRETRAINED / f"pong_sticky_{visual}", "--episodes", 1)
     [row] = rows("scores.csv")
     assert float(row["sticky_actions"]) == 0.25
-    assert float(row["score"]) >= 4
+    assert float(row["score"]) > 0
 
 
 def test_anchors_are_held_out_by_whole_episodes(tiny):
