@@ -51,7 +51,8 @@ class Args:
 
 
 def adapt(args: Args) -> None:
-    distils = args.method != "repaint" if args.method else is_any(args.visual)
+    default = "distil" if is_any(args.visual) else "repaint"
+    distils = (args.method or default) in ("distil", "distill")
     if not distils and (is_any(args.visual) or args.steps is not None):
         raise Refusal("--visual any and --steps are for training an encoder: use --method distil")
     if distils and (args.frames or args.save_anchors or args.visual is None):
