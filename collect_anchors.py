@@ -609,7 +609,7 @@ def check_collection(args: Args, drivers: list[envs.Driver], views: list[envs.Se
     first = views[0]
     steps = args.steps or envs.default_steps(args.num_anchors, first)
     anchors = [(args.num_anchors, view) for view in views]
-    drawn_on_the_way = [(min(envs.CANDIDATES * args.num_anchors, steps), view) for view in views]
+    drawn_on_the_way = [(envs.num_candidates(args.num_anchors, steps), view) for view in views]
     if args.selection == "farthest":
         drawn_on_the_way = [(steps, first)] * 2
     envs.check_total(drawn_on_the_way + anchors)

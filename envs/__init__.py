@@ -15,7 +15,7 @@ from envs.anchors import Anchors, check_total, held_out
 from envs.atari import EpisodicLife, game_id, make_atari, needs_max_pool
 from envs.backgrounds import NaturalBackground
 from envs.carracing import OffRoadCost, PracticeLaps, follow_track, make_carracing, recolour
-from envs.driving import CANDIDATES, Driver, default_steps, play_alone, record
+from envs.driving import Driver, default_steps, num_candidates, play_alone, record
 from envs.episodes import (
     ANCHOR_SEEDS,
     REPORTED_SEEDS,
@@ -40,7 +40,6 @@ from envs.video import VIDEO_SUFFIXES, write_video
 
 __all__ = [
     "ANCHOR_SEEDS",
-    "CANDIDATES",
     "REPORTED_SEEDS",
     "SCORE_COLUMNS",
     "TRAINING_SEEDS",
@@ -76,6 +75,7 @@ __all__ = [
     "make_carracing",
     "make_gym",
     "needs_max_pool",
+    "num_candidates",
     "play",
     "play_alone",
     "random_action",

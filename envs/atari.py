@@ -18,7 +18,7 @@ ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 MAX_FRAMES = 108_000  # half an hour of play
 # The screen's rows between the scoreboard and the bottom edge. Other games are not cropped.
 PLAYFIELDS = dict.fromkeys(("pong", "boxing", "breakout"), np.s_[34:194])
-STEADY_GAMES = ("pong", "boxing", "breakout")  # known not to flicker
+STEADY_GAMES = ("pong", "boxing", "breakout")  # known not to flicker, nor to draw on the emulator's generator
 
 
 def short_name(env_id: str) -> str:
@@ -217,13 +217,16 @@ def make_atari(
     """
     if max_pool is None:
         max_pool = needs_max_pool(env_id)
-    game = gym.make(
+    game: Any = gym.make(
         game_id(env_id),
         frameskip=1,
         repeat_action_probability=sticky_actions,
         max_num_frames_per_episode=max_frames,
         render_mode="rgb_array",
     ).unwrapped
+    if not sticky_actions and short_name(env_id) in STEADY_GAMES:
+        # A seeded reset loads the cartridge again, which takes as long as 300 steps, to seed what these never use.
+        game.load_game = partial(game.ale.restoreState, game.ale.cloneState(include_rng=True))
     return AtariGame(
         NaturalBackground(game, visual, background), size, frame_skip, frame_stack, crop, max_pool, noop_max, grey
     )

@@ -14,14 +14,13 @@ from tqdm import tqdm
 from envs.actions import Action, choose, is_continuous, random_action
 from envs.episodes import ANCHOR_SEEDS
 from envs.lanes import Policy, Turns, side_by_side, workers_for
-from envs.recordings import Recording, Solo, Take, check_room, drawable, finish
+from envs.recordings import Recording, Solo, Take, check_room, drawable, finish, pack
 from envs.setups import Setup
 from envs.suites import Env
 
 # A driver plays in eight lanes, each with its own share of random actions. Clean play reaches the end of a game, and
 # clumsy play shows the states that a stitched agent meets after a mistake.
 CLUMSINESS = (0.0, 0.0, 0.0, 0.02, 0.05, 0.1, 0.2, 0.4)
-CANDIDATES = 3  # moments drawn for each anchor, since an agent that recites shows the same ones again and again
 SOLO_CLUMSINESS = 0.1
 SOLO_EPISODES = 5  # at least, so that whole episodes can be held out
 
@@ -75,7 +74,7 @@ def drive_lane(setup: Setup, style: str, stint: Stint, env: Env) -> Turns[tuple[
             seen = {key: camera.observation for key, camera in cameras.items()}
             if own_key in wanted:
                 seen[own_key] = observation
-            take.drawn[len(take.actions)] = seen
+            take.drawn[len(take.actions)] = {key: pack(frames) for key, frames in seen.items()}
         take.sights.append(zlib.crc32(observation.tobytes()))
         take.actions.append(action)
         take.rewards.append(float(reward))
@@ -124,6 +123,11 @@ def default_steps(num_anchors: int, setup: Setup) -> int:
     return max(2 * num_anchors, len(CLUMSINESS) * setup.episode_length)
 
 
+def num_candidates(num_anchors: int, steps: int) -> int:
+    """Three moments are drawn for each anchor, since an agent that recites shows the same ones again and again."""
+    return min(3 * num_anchors, steps)
+
+
 def parts(steps: range, count: int) -> list[range]:
     """That many runs of about one length, less any that are empty."""
     edges = [len(steps) * index // count for index in range(count + 1)]
@@ -150,7 +154,7 @@ def record(
     if spread_over:
         views = [spread_over]  # every step is a candidate
     else:
-        chosen = chosen[: CANDIDATES * num_anchors]
+        chosen = chosen[: num_candidates(num_anchors, steps)]
     views = views or [drivers[0].setup]
     for view in views:
         check_room(len(chosen), view)

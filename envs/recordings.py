@@ -1,6 +1,7 @@
 """Episodes kept as seeds and actions, so that the same moments can be seen again under any view."""
 
 import math
+import zlib
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
@@ -24,8 +25,17 @@ class Take:
     task: str
     actions: list[Action]
     rewards: list[float]
-    drawn: dict[int, dict[str, np.ndarray]] = field(default_factory=dict)
+    drawn: dict[int, dict[str, bytes]] = field(default_factory=dict)
     sights: list[int] = field(default_factory=list)  # and a checksum of what the driver saw after each step
+
+
+def pack(frames: np.ndarray) -> bytes:
+    """Most frames are mostly flat, so it is quicker to compress them than to hold them and send them whole."""
+    return zlib.compress(frames.tobytes(), level=1)
+
+
+def unpack(packed: bytes, shape: tuple[int, ...]) -> np.ndarray:
+    return np.ndarray(shape, np.uint8, zlib.decompress(packed))
 
 
 def check_room(count: int, setup: Setup) -> None:
@@ -118,7 +128,7 @@ class Recording:
                 if not steps:
                     continue
                 if key in take.drawn.get(steps[0], ()):
-                    frames = np.array([take.drawn[step][key] for step in steps])
+                    frames = np.array([unpack(take.drawn[step][key], view.shape) for step in steps])
                 else:
                     if take.task not in games:
                         games[take.task] = opened.enter_context(view.under(task=take.task).make())

@@ -146,6 +146,21 @@ def test_lives_end_training_episodes_but_the_score_is_the_whole_games():
     assert info["episode"]["r"] == total
 
 
+@pytest.mark.parametrize("game", BACKGROUND_INDICES)
+def test_a_used_game_starts_under_a_seed_as_a_freshly_loaded_one_does(game):
+    used = envs.make_atari(game).unwrapped
+    rng = np.random.default_rng(0)
+    for seed in (5, 6):
+        fresh = raw(game).unwrapped
+        assert np.array_equal(used.reset(seed=seed)[0], fresh.reset(seed=seed)[0])
+        assert used.np_random.random() == fresh.np_random.random()
+        for action in rng.integers(used.action_space.n, size=1500):
+            ours, theirs = used.step(action), fresh.step(action)
+            assert np.array_equal(ours[0], theirs[0])
+            assert ours[1:4] == theirs[1:4]
+            assert ours[4]["episode_frame_number"] == theirs[4]["episode_frame_number"]
+
+
 def test_sticky_actions_make_seeds_differ():
     def ending(seed, sticky_actions):
         env = envs.make_atari("Pong", sticky_actions=sticky_actions, noop_max=0)
