@@ -61,7 +61,7 @@ class Args:
     """frames in an observation; one is enough, since the dashboard shows the motion"""
     patience: int = 100
     """frames with no new tile before a training episode is cut; 0 trains on the episodes as they are"""
-    off_road_cost: float = 0.0
+    off_road_cost: float = 20.0
     """taken from the reward for learning, before scaling, each time that the last wheel leaves the road"""
     reward_scale: float = 0.05
     """multiplies rewards for learning; scores stay raw"""
@@ -91,7 +91,7 @@ class Args:
     """leave the encoder as it starts"""
 
     # PPO
-    total_timesteps: int = 204_800
+    total_timesteps: int = 163_840
     """agent decisions to train for, rounded down to whole rollouts"""
     optimizer: Literal["muon", "adam"] = "muon"
     """`muon` orthogonalises the steps of the hidden layers, and needs fewer samples"""
@@ -137,7 +137,7 @@ class Args:
     """processes that step the environments, this one included; by default one for each core"""
     torch_threads: int = 1
     """torch's CPU threads; more speed up a large network, and change the rounding"""
-    eval_every: int = 51_200
+    eval_every: int = 40_960
     """steps between evaluations; 0 evaluates only at the end"""
     eval_episodes: int = 8
     """whole validation episodes in an evaluation"""
@@ -153,7 +153,7 @@ class Args:
 
 PAPER: dict[str, Any] = dict(
     size=84, frame_skip=1, frame_stack=4,
-    patience=0, reward_scale=1.0, reward_floor=-100.0, reward_ceiling=100.0,
+    patience=0, off_road_cost=0.0, reward_scale=1.0, reward_floor=-100.0, reward_ceiling=100.0,
     network="nature", num_anchors=3136, anchor_update="average",
     total_timesteps=5_000_000, optimizer="adam", learning_rate=2.5e-4, num_steps=128, update_epochs=4,
     gamma=0.99, gae_lambda=0.95, clip_coef=0.1, clip_vloss=True,

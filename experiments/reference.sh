@@ -14,26 +14,9 @@ own() {
     score --encoders ${cars}_green --controllers ${cars}_green --episodes 10 --renderer gymnasium
 }
 
-stitching() {
-    collect ${cars}_green green green red far yellow
-    collect ${cars}_red red red green
-    collect ${cars}_blue_slow blue_slow blue green
-    local flags=(--methods naive svd ridge kernel --episodes 20)
-    score --encoders ${cars}_{green,red,far} --controllers ${cars}_green --anchors anchors/green_8000.npz "${flags[@]}"
-    score --encoders ${cars}_{red,green} --controllers ${cars}_red --anchors anchors/red_8000.npz "${flags[@]}"
-    score --encoders ${cars}_{blue_slow,green} --controllers ${cars}_blue_slow --anchors anchors/blue_slow_8000.npz "${flags[@]}"
-}
-
-untrained() {
-    collect ${cars}_green green green red far yellow
-    score --encoders untrained:{red,far,yellow} --controllers ${cars}_green --anchors anchors/green_8000.npz --episodes 20
-}
-
 relative() {
-    "$python" experiments/run_study.py experiments/studies/carracing.toml --only train_{green,red}_relative_1
-    local green=runs/carracing/green_relative_1 red=runs/carracing/red_relative_1
-    score --encoders $green --controllers $green --episodes 100
-    score --encoders $green $red --controllers $green $red --episodes 20
+    "$python" experiments/run_study.py experiments/studies/carracing.toml --only train_green_relative_1
+    score --controllers runs/carracing/green_relative_1 --episodes 100
 }
 
 unpaired() {
@@ -69,13 +52,12 @@ sticky() {
 on_the_road() {
     local seed
     for seed in 1 2 3; do
-        "$python" ppo_carracing.py --visual red --off-road-cost 20 --total-timesteps 163840 --seed $seed \
-            --run-dir runs/on_the_road_$seed
+        "$python" ppo_carracing.py --visual red --seed $seed --run-dir runs/on_the_road_$seed
         score --controllers runs/on_the_road_$seed --episodes 100
     done
 }
 
-parts="own on_the_road stitching untrained relative unpaired pong sticky boxing breakout"
+parts="own on_the_road relative unpaired pong sticky boxing breakout"
 for part in ${@:-$parts}; do
     [[ " $parts " == *" $part "* ]] || { echo "error: there is no part '$part': use $parts" >&2; exit 1; }
     "$part"

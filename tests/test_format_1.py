@@ -15,7 +15,7 @@ import ppo_atari
 import ppo_carracing
 import stitch_eval
 
-CAR = (*TINY, "--size", 32)
+CAR = (*TINY, "--size", 32, "--off-road-cost", 0)
 PLAY = ("--episodes", 2, "--max-steps", 40, "--actions", "sampled", "--device", "cpu")
 RESULT = ("encoder", "controller", "method", "episode_seed", "score", "length", "ending")
 
@@ -99,13 +99,16 @@ def test_an_anchor_set_takes_another_view_and_keeps_all_that_it_had():
     assert np.array_equal(now["frames_2"][of_first_episode], replayed[stored["step"][of_first_episode]])
 
 
-@pytest.mark.parametrize(("script", "game"), [(ppo_carracing, ()), (ppo_atari, ("--env-id", "Breakout"))])
-def test_a_copied_trainer_still_trains_on_new_anchors_to_the_weights_that_todays_gives(script, game):
+@pytest.mark.parametrize(
+    ("script", "game", "as_then"),
+    [(ppo_carracing, (), ("--off-road-cost", 0)), (ppo_atari, ("--env-id", "Breakout"), ())],
+)
+def test_a_copied_trainer_still_trains_on_new_anchors_to_the_weights_that_todays_gives(script, game, as_then):
     copy = Path(zipfile.ZipFile("trainers.zip").extract(f"{script.__name__}.py", "old")).rename("old/copy_of_it.py")
     call(collect_anchors, *game, "--frame-skip", 8, "--num-anchors", 20, "--steps", 30, "--out", "new.npz")
     flags = (*TINY, *game, "--head", "relative", "--anchors", "new.npz", "--num-anchors", 16, "--capture-video")
     flags += ("--no-decorrelate",)  # today's decorrelated head rounds otherwise
     call(stitch_eval.load_script(copy), *flags, "--num-workers", 2, "--run-dir", "then")
-    call(script, *flags, "--run-dir", "now")
+    call(script, *flags, *as_then, "--run-dir", "now")
     torch.testing.assert_close(weights("then"), weights("now"), rtol=0, atol=0)
     call(stitch_eval, "--encoders", "then", *PLAY, "--out", "then.csv")

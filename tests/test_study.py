@@ -360,13 +360,16 @@ def test_local_jobs_share_out_the_gpus(monkeypatch):
     assert set(paths) == {f"{launchers.ROOT}:mine"}
 
 
-# ---- Results from release 0.1 ----
-
-
 @pytest.mark.parametrize("name", ["carracing", "atari"])
-def test_the_committed_results_count_as_finished(name, capsys):
-    call(run_study, STUDIES / f"{name}.toml", "--dry-run", "--results-dir", ROOT / "results")
-    assert capsys.readouterr().out == ""
+def test_the_committed_results_are_the_whole_of_their_study(name):
+    folder = ROOT / "results" / name
+    assert (folder / "study.toml").read_text() == (STUDIES / f"{name}.toml").read_text()
+    games = read_games(folder)
+    assert games
+    assert not any(game.unfinished for game in games)
+
+
+# ---- Results from release 0.1 ----
 
 
 def test_an_old_folder_opens_whole_wherever_it_is(run, left):
