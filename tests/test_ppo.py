@@ -270,7 +270,7 @@ def test_the_gradient_flows_through_the_anchors():
 
 
 def test_learning_sees_scaled_and_clipped_rewards_and_the_score_stays_raw():
-    args = ppo.Args(frame_skip=8)
+    args = ppo.Args(frame_skip=8, off_road_cost=0)
     shaped, raw = ppo.env_maker(args)(), ppo.make_setup(args).make()
     shaped.reset(seed=0)
     raw.reset(seed=0)

@@ -84,7 +84,7 @@ def test_a_map_joins_frames_that_are_encoded_apart_or_together(frames):
 def test_an_encoder_with_another_size_stack_and_colour_drives_the_car():
     green = load_agent(GREEN)
     layers = [nn.Conv2d(2, 16, 8, 4), nn.ReLU(), nn.AvgPool2d(2)]
-    encoder = seeing(green, layers, visual="blue", size=64, frame_stack=2, grey=True)
+    encoder = seeing(green, layers, visual="yellow", size=64, frame_stack=2, grey=True)
     joined = stitch(encoder, green, method="ridge", num_anchors=3000)
     assert joined.setup.view == encoder.setup.view
     assert np.mean(joined.evaluate(episodes=3)) > 500
