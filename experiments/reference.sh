@@ -23,7 +23,9 @@ unpaired() {
     "$python" experiments/run_study.py experiments/studies/carracing.toml --only train_{scrambled,no_idle}_absolute_1
     local flags=(--methods unpaired --episodes 20)
     score --encoders ${cars}_{red,far,blue_slow} --controllers ${cars}_green "${flags[@]}"
-    score --encoders ${cars}_green --controllers ${cars}_{red,blue_slow} "${flags[@]}"
+    for controller in ${cars}_{red,blue_slow}; do
+        score --encoders "$controller" ${cars}_green --controllers "$controller" "${flags[@]}"
+    done
     for controller in runs/carracing/{scrambled,no_idle}_absolute_1; do
         score --encoders "$controller" ${cars}_red --controllers "$controller" "${flags[@]}"
     done
