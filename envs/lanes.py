@@ -1,6 +1,7 @@
 """Several games played side by side, so that one call of a policy serves them all, on any number of cores."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import islice
@@ -17,7 +18,8 @@ Result = TypeVar("Result")
 Policy = Callable[[np.ndarray], np.ndarray]  # a batch of observations to the controller's outputs for each
 Turns = Generator[np.ndarray, np.ndarray, Result]  # it yields an observation, and is sent the policy's outputs for it
 
-LANES = 16
+LANES = 16  # in a team
+POLICY_IN_LANES = 4  # a small policy takes as long over a batch as this many lanes take over a step
 FRAMES_FOR_A_WORKER = 20_000  # any fewer take less time to play than a worker takes to start
 
 
@@ -61,33 +63,54 @@ def workers_for(setup: Setup, steps: int, asked: int | None) -> int:
     return min(asked or usable_cores(), worthwhile, LANES)
 
 
+def deal(num_workers: int, num_teams: int) -> list[int]:
+    """The process that plays each place in a team. Where teams take turns, the first is also busy with the policy."""
+    loads = [0] * num_workers
+    if num_teams > 1:
+        loads[0] = POLICY_IN_LANES
+    owners = []
+    for _ in range(LANES):
+        owners.append(loads.index(min(loads)))
+        loads[owners[-1]] += 1
+    return owners
+
+
 def side_by_side(
-    setup: Setup, policy: Policy, jobs: Iterable[Callable[[Env], Turns[Result]]], num_workers: int = 1
+    setup: Setup, policy: Policy, jobs: Sequence[Callable[[Env], Turns[Result]]], num_workers: int = 1
 ) -> Iterator[Result]:
-    """Yield each job's result as it ends. The policy meets the same batches whatever the number of workers."""
+    """Yield each job's result as it ends. The policy meets the same batches whatever the number of workers.
+
+    A batch comes from one team of lanes. If there are jobs for a second, it plays while the first awaits the policy.
+    """
+    num_teams = 2 if len(jobs) > LANES and setup.suite.is_built_in else 1
+    owners = deal(num_workers, num_teams)
     waiting = iter(jobs)
-    orders: dict[int, Any] = {}
+    playing: deque[tuple[range, list[int]]] = deque()  # a team, and those of its lanes that have orders
+
+    def send_out(team: range, orders: dict[int, Any]) -> None:
+        free = [lane for lane in team if lane not in orders]
+        orders.update(zip(free, islice(waiting, len(free)), strict=False))
+        shares: list[dict[int, Any]] = [{} for _ in range(num_workers)]
+        for lane, order in orders.items():
+            shares[owners[lane % LANES]][lane] = order
+        if orders:
+            workers.begin("advance", [(share,) for share in shares])
+            playing.append((team, list(orders)))
+
     with closing(Workers(partial(Share, setup), num_workers)) as workers:
         if num_workers > 1:
             setup.make().close()  # so that a background is decoded once for all
-        while True:
-            free = [lane for lane in range(LANES) if lane not in orders]
-            orders.update(zip(free, islice(waiting, len(free)), strict=False))
-            if not orders:
-                return
-            shares: list[dict[int, Any]] = [{} for _ in range(num_workers)]
-            for lane, order in orders.items():
-                shares[lane % num_workers][lane] = order
-            replies = workers.call("advance", [(share,) for share in shares])
-
+        for first in range(0, num_teams * LANES, LANES):
+            send_out(range(first, first + LANES), {})
+        while playing:
+            team, lanes = playing.popleft()
+            replies = workers.finish()
             observations = {}
-            for lane in orders:
-                reply = replies[lane % num_workers][lane]
+            for lane in lanes:
+                reply = replies[owners[lane % LANES]][lane]
                 if isinstance(reply, Finished):
                     yield reply.result
                 else:
                     observations[lane] = reply
-            orders = {}
-            if observations:
-                outputs = policy(np.array(list(observations.values())))
-                orders.update(zip(observations, outputs, strict=True))
+            outputs = policy(np.array(list(observations.values()))) if observations else []
+            send_out(team, dict(zip(observations, outputs, strict=True)))

@@ -9,7 +9,9 @@ import subprocess
 import sys
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
 from types import CodeType
@@ -20,7 +22,7 @@ import cloudpickle
 from envs import atari, backgrounds, carracing, changes
 from envs.names import Refusal
 
-SPIN_SECONDS = 0.002
+SPIN_SECONDS = 0.01  # longer than a policy takes
 CLOSING_SECONDS = 5
 # A scheduler signals every process, and the parent decides what follows. The imports take a while, so they come second.
 WORKER = """
@@ -104,6 +106,7 @@ class Workers:
         self.pipes: list[Connection] = []
         self.processes: list[subprocess.Popen[bytes]] = []
         self.are_briefed = False
+        self.begun: deque[Callable[[], Any]] = deque()  # this process's part of each call that is under way
         for _ in range(count - 1):
             self.start(open_files)
 
@@ -133,12 +136,21 @@ class Workers:
 
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Call a method of every share at once, each with its own arguments."""
+        self.begin(method, arguments)
+        return self.finish()
+
+    def begin(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> None:
+        """Set the other processes to work. While another call is under way, the arguments must fit a pipe's buffer."""
         if not self.are_briefed:
             self.brief()
         ours, *theirs = arguments
         for pipe, their_arguments in zip(self.pipes, theirs, strict=True):
             say(pipe, (method, their_arguments))
-        result = getattr(self.share, method)(*ours)
+        self.begun.append(partial(getattr(self.share, method), *ours))
+
+    def finish(self) -> list[Any]:
+        """Do this process's part of the oldest call, and gather every share's result."""
+        result = self.begun.popleft()()
         return [result, *map(answer, self.pipes)]
 
     def close(self) -> None:

@@ -1,11 +1,14 @@
 """Whole episodes, and the seeds that they are played on."""
 
+import os
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import pytest
 
 import envs
+from envs.lanes import side_by_side
 
 SETUP = envs.Setup("CarRacing-v3", "green", size=24, frame_skip=8, frame_stack=2)
 
@@ -29,6 +32,37 @@ def test_an_episode_does_not_depend_on_how_many_run_at_once_or_where(game, monke
     assert alone == played(lanes=3) == played(lanes=2, workers=2)
     assert len({tuple(episode.actions) for episode in alone}) == 3
     assert all(episode.capped and len(episode.actions) == 60 for episode in alone)
+
+
+def test_two_teams_give_the_policy_the_same_batches_whatever_the_number_of_workers(monkeypatch):
+    monkeypatch.setattr("envs.lanes.LANES", 6)
+
+    def count_to(seed, env):
+        for step in range(1 + seed % 5):
+            [echo] = yield np.array([100 * seed + step])
+            assert echo == 100 * seed + step, "a lane is answered with its own outputs"
+        return seed
+
+    def batches(workers):
+        met = []
+        jobs = [partial(count_to, seed) for seed in range(30)]
+        ended = side_by_side(SETUP, lambda batch: met.append(batch.ravel().tolist()) or batch, jobs, workers)
+        assert sorted(ended) == list(range(30))
+        return met
+
+    alone = batches(workers=1)
+    assert alone[:2] == [[0, 100, 200, 300, 400, 500], [600, 700, 800, 900, 1000, 1100]]
+    assert alone == batches(workers=2)
+
+
+def test_a_workers_refusal_arrives_although_its_next_orders_are_unread(monkeypatch):
+    monkeypatch.setattr("envs.lanes.LANES", 1)
+
+    def refuse(env):
+        raise envs.Refusal(f"refused in {os.getpid()}")
+
+    with pytest.raises(envs.Refusal, match=rf"refused in (?!{os.getpid()}$)"):
+        list(side_by_side(SETUP, wobble, [refuse, refuse], num_workers=2))
 
 
 def test_sampled_actions_follow_the_policy():
