@@ -15,8 +15,8 @@ setup: .venv/installed
 scratch: setup
 	$(MAKE) --no-print-directory -j 2 demo/green/agent.pt demo/red/agent.pt
 	$(RUN) collect_anchors.py --drivers demo/green --visuals green red --num-anchors 4000 --out demo/anchors.npz
-	$(RUN) stitch_eval.py --encoders demo/green demo/red --controllers demo/green --anchors demo/anchors.npz \
-		--methods naive svd default --out demo/scratch.csv --video demo/scratch.gif
+	$(RUN) stitch_eval.py --encoders demo/red --controllers demo/green --anchors demo/anchors.npz --baselines \
+		--methods svd default --out demo/scratch.csv --video demo/scratch.gif
 
 demo/green/agent.pt:
 	$(RUN) ppo_carracing.py $(BRIEFLY) --visual green --seed 1 --run-dir demo/green

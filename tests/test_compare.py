@@ -126,6 +126,21 @@ def test_a_seed_is_an_agent_and_an_episode_counts_once(arms):
     assert table["method=ridge"]["spread"] == "range", "four pairs of two agents each are not four seeds"
 
 
+def test_estimated_pairs_are_always_named(arms):
+    unlike = {
+        "encoder_visual": "blue",
+        "play_visual": "blue",
+        "method": "tuned",
+        "num_anchors": 70,
+        "actions": "sampled",
+    }
+    write_scores(episodes(1, [10], pairs="exact"), episodes(1, [20], pairs="estimated", **unlike))
+    assert list(arms("scores.csv")) == [
+        "encoder_visual=red, method=svd",
+        "encoder_visual=blue, method=tuned, pairs=estimated",
+    ]
+
+
 def test_scores_from_before_and_after_an_edit_stay_apart(arms):
     write_scores(episodes(1, [10, 20], agent_hash="ha"), episodes(1, [50, 60], agent_hash="hb"))
     assert {name: row["mean"] for name, row in arms("scores.csv").items()} == {"version=1": "15", "version=2": "55"}

@@ -54,7 +54,9 @@ def test_an_idea_reaches_a_figure(monkeypatch):
     )
     assert "ppo_carracing" in baseline
     assert "noisy" in idea
-    assert len(rows("figures/stitching/table.csv")) >= 2 * 4
+    names = [row["arm"] for row in rows("figures/stitching/table.csv")]
+    assert len(names) >= 2 * 4
+    assert names[:2] == [f"controller_script={script}, method=end_to_end" for script in ("ppo_carracing", "noisy")]
     for name in ("learning/curves.pdf", "stitching/bars.pdf"):
         assert Path("figures", name).read_bytes().startswith(b"%PDF")
     assert "noisy" in Path("figures/stitching/table.tex").read_text()

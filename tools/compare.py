@@ -54,7 +54,7 @@ SCORE_SETTINGS = (
     "env_id", "encoder_visual", "controller_visual", "controller_task",
     "play_visual", "head", "actions", "renderer", "sticky_actions", "background", "max_steps",
 )  # fmt: skip
-LEADING = ("script", "encoder", "method", "visual", "task", "head")  # always in a name, if they differ
+LEADING = ("script", "encoder", "method", "visual", "task", "head", "pairs")  # always in a name, if they differ
 # Where one of these is blank, it does not apply or was not recorded.
 OPTIONAL_SETTINGS = (
     *("encoder_script", "controller_script", "method"),
@@ -145,7 +145,7 @@ def name_arms(arms: list[Arm]) -> None:
 
     def spell(arm: Arm, names: list[str]) -> str:
         words = [f"{key}={arm.settings[key] or 'none'}" for key in names if key in arm.settings]
-        return ", ".join(word for word in words if word != "encoder=trained")
+        return ", ".join(word for word in words if word not in ("encoder=trained", "pairs=exact"))
 
     chosen = [key for key in differing if len(differing) <= 3 or key.endswith(LEADING)]
     for key in differing + last_resorts + keys:
@@ -343,7 +343,9 @@ def score_arms(pairs: list[Pair]) -> list[Arm]:
     for twins in grouped(pairs, lambda pair: (sorted(pair.settings.items()), pair.seeds)):
         for index, pair in enumerate(versions(twins), 1):
             numbered.append(replace(pair, settings=pair.settings | {"version": str(index)}))
-    return [score_arm(alike) for alike in grouped(numbered, lambda pair: sorted(pair.settings.items()))]
+    arms = [score_arm(alike) for alike in grouped(numbered, lambda pair: sorted(pair.settings.items()))]
+    rivals = grouped(arms, lambda arm: (arm.game, arm.settings.get("encoder"), arm.settings.get("method")))
+    return [arm for neighbours in rivals for arm in neighbours]
 
 
 def score_arm(pairs: list[Pair]) -> Arm:
