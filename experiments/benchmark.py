@@ -238,7 +238,7 @@ def memory(args: Args) -> None:
     for name, suite, flags in (
         ("CarRacing `paper`, two iterations", "carracing", ("--preset", "paper", "--total-timesteps", 4096)),
         ("Pong `fast`, a tenth of the usual length", "atari", ("--total-timesteps", 61_440)),
-        ("CarRacing `fast`, ten times the usual length", "carracing", ("--total-timesteps", 2_048_000)),
+        ("CarRacing `fast`, ten times the usual length", "carracing", ("--total-timesteps", 1_638_400)),
     ):
         sizes = train(suite, *flags)[1].gigabytes
         first = max(sizes[: len(sizes) // 10])
