@@ -112,5 +112,8 @@ def side_by_side(
                     yield reply.result
                 else:
                     observations[lane] = reply
-            outputs = policy(np.array(list(observations.values()))) if observations else []
-            send_out(team, dict(zip(observations, outputs, strict=True)))
+            orders: dict[int, Any] = {}
+            if observations:
+                outputs = policy(np.array(list(observations.values())))
+                orders.update(zip(observations, outputs, strict=True))
+            send_out(team, orders)
