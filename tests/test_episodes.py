@@ -45,8 +45,13 @@ def test_two_teams_give_the_policy_the_same_batches_whatever_the_number_of_worke
 
     def batches(workers):
         met = []
+
+        def echo(batch):
+            met.append(batch.ravel().tolist())
+            return batch
+
         jobs = [partial(count_to, seed) for seed in range(30)]
-        ended = side_by_side(SETUP, lambda batch: met.append(batch.ravel().tolist()) or batch, jobs, workers)
+        ended = side_by_side(SETUP, echo, jobs, workers)
         assert sorted(ended) == list(range(30))
         return met
 
