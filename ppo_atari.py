@@ -68,10 +68,10 @@ class Args:
     """take the brighter of an action's last two frames; on by default for any other game, which may flicker"""
 
     # The agent
-    network: Literal["small", "pooled", "nature"] = "small"
-    """`small` stacks the frames; `pooled` also forgets where things are; `nature`, the paper's, sees each apart"""
+    network: Literal["small", "profiles", "pooled", "nature"] = "small"
+    """`profiles` keeps where things are, `pooled` forgets it, `small` is between, and `nature` is the paper's"""
     motion: int = 1
-    """`small` and `pooled` magnify the change between frames this much, so that a faint ball stands out"""
+    """all but `nature` magnify the change between frames this much, so that a faint ball stands out"""
     head: Literal["absolute", "relative"] = "absolute"
     """give the controller the latent itself, or its cosine similarity to each anchor's latent"""
     anchors: str | None = None
@@ -80,8 +80,8 @@ class Args:
     """a relative head takes this many from the start of the file"""
     decorrelate: bool = True
     """a relative head discounts anchors that resemble each other; the paper's does not"""
-    anchor_update: Literal["gradient", "average"] = "gradient"
-    """encode the anchors with each minibatch and learn through them, or keep the paper's moving average"""
+    anchor_update: Literal["gradient", "rollout", "average"] = "gradient"
+    """learn through the anchors in each minibatch, only encode them for each rollout, or keep the paper's average"""
     anchor_momentum: float = 0.999
     """the share of that average that each minibatch keeps"""
     init_from: str | None = None
@@ -245,6 +245,17 @@ class Encoder(nn.Module):
         return torch.stack(planes, dim=-1)  # three times as fast as `cat` on the frames
 
 
+class Profiles(nn.Module):
+    """Each feature map's sums along its rows and along its columns: what is at each height, and at each width."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        height, width = maps.shape[2:]
+        rows = torch.eye(height, device=maps.device).repeat_interleave(width, dim=1)
+        columns = torch.eye(width, device=maps.device).repeat(1, height)
+        sums = torch.cat([rows, columns]) @ maps.flatten(2).mT  # learning is twice as fast this way as with `sum`
+        return sums.mT
+
+
 class RelativeHead(nn.Module):
     """A latent's cosine similarity to each anchor's, after both are standardised by the anchors."""
 
@@ -351,7 +362,12 @@ def make_encoder(args: Args) -> Encoder:
             nn.Conv2d(64, 64, 3), nn.Flatten(),
         )  # fmt: skip
         return Encoder(layers, per_frame=True, centre=[0.0] * 3, scale=255.0)
-    if args.network == "pooled":
+    if args.network == "profiles":
+        layers = nn.Sequential(
+            nn.Conv2d(3 * args.frame_stack, 16, 4, stride=2, padding=1), nn.SiLU(),
+            Profiles(), nn.Flatten(),
+        )  # fmt: skip
+    elif args.network == "pooled":
         layers = nn.Sequential(
             nn.Conv2d(3 * args.frame_stack, 16, 4, stride=2), nn.ReLU(),
             nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),
@@ -377,7 +393,13 @@ def make_agent(args: Args, num_actions: int) -> Agent:
         width = args.num_anchors
     inputs = frames * width
     hidden = 512 if args.network == "nature" else 256
-    layers = nn.Sequential(nn.LayerNorm(inputs), nn.ReLU(), nn.Linear(inputs, hidden), nn.ReLU())
+    if args.network == "profiles":  # which leaves it to the controller to relate one thing to another
+        layers = nn.Sequential(
+            nn.LayerNorm(inputs), nn.Linear(inputs, hidden), nn.ReLU(),
+            nn.Linear(hidden, hidden), nn.ReLU(),
+        )  # fmt: skip
+    else:
+        layers = nn.Sequential(nn.LayerNorm(inputs), nn.ReLU(), nn.Linear(inputs, hidden), nn.ReLU())
     controller = Controller(layers, actor=nn.Linear(hidden, num_actions), critic=nn.Linear(hidden, 1))
     agent = Agent(encoder, nn.Sequential(), head, controller)
     initialise(agent, args)
@@ -546,7 +568,7 @@ def gae(played: Rollout, gamma: float, gae_lambda: float) -> Tensor:
 
 def predict(agent: Agent, args: Args, obs: Tensor, anchors: Tensor | None) -> tuple[Tensor, Tensor]:
     """Logits and values to learn from. The gradient may also flow through a relative head's anchors."""
-    if anchors is None or args.anchor_update == "average":
+    if anchors is None or args.anchor_update != "gradient":
         return agent(obs)
     features = agent.head(agent.encode(obs), agent.encode(anchors)[:, -1])
     return agent.controller(features)
@@ -610,7 +632,7 @@ def update(
                 for optimizer in optimizers:
                     optimizer.step()
                     optimizer.zero_grad()
-    if args.anchor_update == "gradient":
+    if args.anchor_update != "average":
         refresh_anchors(agent, anchors)  # for the next rollout
     return dict(zip(mb_figures, torch.stack(figures).mean(0), strict=True))
 
@@ -996,7 +1018,8 @@ def describe(layer: nn.Module) -> dict[str, Any]:
     if kind is nn.Sequential:
         parts = {name: describe(part) for name, part in layer._modules.items() if part is not None}
         return {"type": "Sequential", "layers": parts}
-    if kind is not getattr(nn, kind.__name__, None) and kind.__name__ != "Graph":  # stitch_eval.py defines that one
+    is_ours = kind.__name__ in ("Graph", "Profiles")  # stitch_eval.py defines these
+    if not is_ours and kind is not getattr(nn, kind.__name__, None):
         return {"type": f"script.{kind.__name__}"}
 
     def plain(value: Any) -> Any:

@@ -81,8 +81,8 @@ class Args:
     """a relative head takes this many from the start of the file"""
     decorrelate: bool = False
     """a relative head discounts anchors that resemble each other; the paper's does not"""
-    anchor_update: Literal["gradient", "average"] = "gradient"
-    """encode the anchors with each minibatch and learn through them, or keep the paper's moving average"""
+    anchor_update: Literal["gradient", "rollout", "average"] = "gradient"
+    """learn through the anchors in each minibatch, only encode them for each rollout, or keep the paper's average"""
     anchor_momentum: float = 0.999
     """the share of that average that each minibatch keeps"""
     init_from: str | None = None
@@ -531,7 +531,7 @@ def gae(played: Rollout, gamma: float, gae_lambda: float) -> Tensor:
 
 def predict(agent: Agent, args: Args, obs: Tensor, anchors: Tensor | None) -> tuple[Tensor, Tensor]:
     """Logits and values to learn from. The gradient may also flow through a relative head's anchors."""
-    if anchors is None or args.anchor_update == "average":
+    if anchors is None or args.anchor_update != "gradient":
         return agent(obs)
     features = agent.head(agent.encode(obs), agent.encode(anchors)[:, -1])
     return agent.controller(features)
@@ -595,7 +595,7 @@ def update(
                 for optimizer in optimizers:
                     optimizer.step()
                     optimizer.zero_grad()
-    if args.anchor_update == "gradient":
+    if args.anchor_update != "average":
         refresh_anchors(agent, anchors)  # for the next rollout
     return dict(zip(mb_figures, torch.stack(figures).mean(0), strict=True))
 
@@ -981,7 +981,8 @@ def describe(layer: nn.Module) -> dict[str, Any]:
     if kind is nn.Sequential:
         parts = {name: describe(part) for name, part in layer._modules.items() if part is not None}
         return {"type": "Sequential", "layers": parts}
-    if kind is not getattr(nn, kind.__name__, None) and kind.__name__ != "Graph":  # stitch_eval.py defines that one
+    is_ours = kind.__name__ in ("Graph", "Profiles")  # stitch_eval.py defines these
+    if not is_ours and kind is not getattr(nn, kind.__name__, None):
         return {"type": f"script.{kind.__name__}"}
 
     def plain(value: Any) -> Any:

@@ -11,10 +11,11 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from conftest import PRETRAINED, ROOT, call, refusal
+from conftest import PRETRAINED, ROOT, TINY, call, refusal
 from torch import nn
 
 import envs
+import ppo_atari
 from stitch_eval import Agent, Controller, RelativeHead, load_agent, stitch
 from tools import export_agent
 from tools.import_agent import import_network
@@ -45,6 +46,11 @@ def test_a_pretrained_agent_keeps_its_outputs_at_any_batch_size(name):
     assert metadata["actions"] == "sampled"
     assert str(ROOT).encode() not in Path("agent.onnx").read_bytes()
     assert b"site-packages" not in Path("agent.onnx").read_bytes()
+
+
+def test_an_encoder_of_profiles_keeps_its_outputs():
+    call(ppo_atari, *TINY, "--network", "profiles", "--run-dir", "pong")
+    assert_same_outputs(exported("pong"), load_agent("pong"))
 
 
 def test_the_docs_lines_play_a_stitched_agent_with_no_torch():

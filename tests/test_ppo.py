@@ -92,6 +92,13 @@ def test_the_pooled_encoder_sees_a_sprite_alike_wherever_it_stands():
     assert not torch.allclose(here, nowhere, atol=0.1)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_profiles_are_each_maps_row_sums_and_then_its_column_sums(layout):
+    maps = torch.tensor([[[[1.0, 2, 3], [4, 5, 6]], [[0, 0, 7], [0, 0, 0]]]])
+    profiles = ppo_atari.Profiles()(maps.contiguous(memory_format=layout))
+    assert profiles.tolist() == [[[6, 15, 5, 7, 9], [7, 0, 0, 0, 7]]]
+
+
 def test_the_atari_encoder_magnifies_the_change_between_frames():
     encoder = ppo.Encoder(torch.nn.Sequential(torch.nn.Flatten()), False, [10.0] * 3, scale=2.0, motion=8)
     older, newest = [12, 10, 0], [10, 10, 255]
@@ -260,13 +267,33 @@ def test_the_gradient_flows_through_the_anchors():
     """Shifting every latent alike changes nothing, so the last bias gets a gradient only if the anchors stay behind."""
     frames = torch.randint(256, (12, 1, 48, 48, 3), dtype=torch.uint8)
     lengths = {}
-    for mode in ("gradient", "average"):
+    for mode in ("gradient", "rollout", "average"):
         args = ppo.Args(head="relative", num_anchors=8, anchor_update=mode)
         agent = ppo.make_agent(args, 5)
         ppo.refresh_anchors(agent, frames[:8])
         ppo.predict(agent, args, frames[8:], frames[:8])[1].sum().backward()
         lengths[mode] = agent.encoder.layers[4].bias.grad.norm()
-    assert lengths["gradient"] < 1e-3 * lengths["average"]
+    assert lengths["gradient"] < 1e-3 * min(lengths["rollout"], lengths["average"])
+
+
+def test_under_rollout_the_anchors_latents_hold_through_an_update_and_then_catch_up():
+    frames = torch.randint(256, (16, 1, 48, 48, 3), dtype=torch.uint8)
+    anchors, observations = frames.chunk(2)
+    args = ppo.Args(head="relative", num_anchors=8, anchor_update="rollout")
+    agent = ppo.make_agent(args, 5)
+    ppo.refresh_anchors(agent, anchors)
+    before = agent.head.anchors.clone()
+    held = []
+
+    def loss(*arguments):
+        held.append(torch.equal(agent.head.anchors, before))
+        return ppo.ppo_loss(*arguments)
+
+    batch = ppo.Batch(observations, torch.arange(8) % 5, *torch.randn(4, 8))
+    ppo.update(agent, ppo.make_optimizers(agent, args), args, batch, anchors, loss)
+    assert held == [True] * 12
+    assert not torch.allclose(agent.head.anchors, before, atol=1e-3)
+    assert torch.allclose(agent.head.anchors, agent.encode(anchors)[:, -1], atol=1e-5)
 
 
 def test_learning_sees_scaled_and_clipped_rewards_and_the_score_stays_raw():

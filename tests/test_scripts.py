@@ -14,9 +14,9 @@ TRAINERS = [path.stem for path in sorted(ROOT.glob("ppo_*.py"))]
 SCRIPTS = (*TRAINERS, "collect_anchors", "stitch_eval")
 # What may differ between any two scripts, and besides that between two trainers.
 PARTICULAR_TO_A_SCRIPT = {"Args", "RANGES", "parse_args", "experiment"}
-PARTICULAR_TO_A_GAME = {"PAPER", "preset_defaults", "make_setup", "env_maker", "make_encoder"}
-# ppo_gym.py alone has continuous actions, scales any env's rewards, and has one network.
-PARTICULAR_TO_GYM = {"make_agent", "sample", "logprobs_and_entropy", "act", "rollout", "train", "agent_file"}
+PARTICULAR_TO_A_GAME = {"PAPER", "preset_defaults", "make_setup", "env_maker", "make_encoder", "make_agent"}
+# ppo_gym.py alone has continuous actions, and scales any env's rewards.
+PARTICULAR_TO_GYM = {"sample", "logprobs_and_entropy", "act", "rollout", "train", "agent_file"}
 # The flags whose defaults and help are tuned for each game.
 TUNED = {"preset", "visual", "task", "env_id", "size", "frame_skip", "frame_stack", "network", "decorrelate"}
 TUNED |= {"total_timesteps", "gamma", "eval_every", "eval_episodes"}
@@ -52,7 +52,7 @@ def test_shared_definitions_are_identical(first, second):
 
 def test_the_two_game_trainers_define_the_same_things_in_the_same_order():
     atari, carracing = definitions("ppo_atari"), definitions("ppo_carracing")
-    del atari["FAST_BY_GAME"], atari["STICKY_PONG"]
+    del atari["FAST_BY_GAME"], atari["STICKY_PONG"], atari["Profiles"]
     assert list(atari) == list(carracing)
     assert all(atari[name] == carracing[name] for name in ("parse_args", "experiment"))
 
