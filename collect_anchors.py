@@ -156,7 +156,7 @@ class Profiles(nn.Module):
         height, width = maps.shape[2:]
         rows = torch.eye(height, device=maps.device).repeat_interleave(width, dim=1)
         columns = torch.eye(width, device=maps.device).repeat(1, height)
-        sums = torch.cat([rows, columns]) @ maps.flatten(2).mT  # learning is twice as fast this way as with `sum`
+        sums = torch.cat([rows, columns]) @ maps.flatten(2).mT  # its gradient is quicker than that of `sum`
         return sums.mT
 
 

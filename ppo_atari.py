@@ -69,7 +69,7 @@ class Args:
 
     # The agent
     network: Literal["small", "profiles", "pooled", "nature"] = "small"
-    """`profiles` keeps where things are, `pooled` forgets it, `small` is between, and `nature` is the paper's"""
+    """`profiles` keeps where things are, and `pooled` forgets it; only `nature`, the paper's, sees frames apart"""
     motion: int = 1
     """all but `nature` magnify the change between frames this much, so that a faint ball stands out"""
     head: Literal["absolute", "relative"] = "absolute"
@@ -252,7 +252,7 @@ class Profiles(nn.Module):
         height, width = maps.shape[2:]
         rows = torch.eye(height, device=maps.device).repeat_interleave(width, dim=1)
         columns = torch.eye(width, device=maps.device).repeat(1, height)
-        sums = torch.cat([rows, columns]) @ maps.flatten(2).mT  # learning is twice as fast this way as with `sum`
+        sums = torch.cat([rows, columns]) @ maps.flatten(2).mT  # its gradient is quicker than that of `sum`
         return sums.mT
 
 
