@@ -41,7 +41,7 @@ from envs import Refusal, files
 @dataclass
 class Args:
     preset: Literal["fast", "paper"] = "fast"
-    """a named set of defaults (those shown are `fast`, but Boxing, Breakout and sticky Pong change a few); flags win"""
+    """a named set of defaults (those shown are `fast`, but Pong, Boxing and Breakout each change a few); flags win"""
     seed: int = 1
     """seeds the weights, the actions and the training episodes"""
 
@@ -69,7 +69,7 @@ class Args:
 
     # The agent
     network: Literal["small", "profiles", "pooled", "nature"] = "small"
-    """`profiles` keeps where things are, and `pooled` forgets it; only `nature`, the paper's, sees frames apart"""
+    """Pong's `profiles` keeps where things are; Boxing's `pooled` forgets it; the paper's `nature` sees frames apart"""
     motion: int = 1
     """all but `nature` magnify the change between frames this much, so that a faint ball stands out"""
     head: Literal["absolute", "relative"] = "absolute"
@@ -159,6 +159,8 @@ PAPER: dict[str, Any] = dict(
 )  # fmt: skip
 
 FAST_BY_GAME: dict[str, dict[str, Any]] = {
+    # Two encoders that only say where things are differ by little more than a linear map.
+    "PongNoFrameskip-v4": dict(network="profiles", num_anchors=576, anchor_update="rollout"),
     # A punch lands in the same way all over the ring, and is rewarded at once.
     "BoxingNoFrameskip-v4": dict(total_timesteps=1_843_200, network="pooled", gamma=0.9, gae_lambda=0.8, vf_coef=2.0),
     # The ball is faint and its rewards come late. These settings make Pong stall.
@@ -173,7 +175,7 @@ def preset_defaults(args: Args) -> dict[str, Any]:
     game = envs.game_id(args.env_id)
     defaults = PAPER if args.preset == "paper" else FAST_BY_GAME.get(game, {})
     if args.preset == "fast" and game == "PongNoFrameskip-v4" and args.sticky_actions:
-        defaults = defaults | STICKY_PONG
+        defaults = STICKY_PONG
     return defaults | {"max_pool": envs.needs_max_pool(game)}
 
 

@@ -164,9 +164,10 @@ def atari(args: Args) -> None:
 
 def training(args: Args) -> None:
     for suite, game in (("carracing", ""), ("atari", GAMES[0])):
+        like_theirs = ("--network", "small", "--optimizer", "adam")
         ours, theirs = [], []
         for _ in range(3 if game else 1):  # on CarRacing, one iteration of theirs takes minutes
-            rows, _ = train(suite, "--optimizer", "adam", "--total-timesteps", 12_288, "--eval-episodes", 1)
+            rows, _ = train(suite, *like_theirs, "--total-timesteps", 12_288, "--eval-episodes", 1)
             ours.append(steady_rate(rows))
             theirs.append(rates_of(["sb3"], args, game, turns=1)["sb3"])
         compare(f"Training on {suite}, one core", mean(ours), {"sb3": mean(theirs)})

@@ -120,7 +120,7 @@ def reinfors(game: str) -> Probe:
 
 
 def sb3(game: str) -> Probe:
-    """Stable-Baselines3 on stock Gymnasium, with the `fast` preset's network and PPO settings, and Adam."""
+    """Stable-Baselines3 on stock Gymnasium, with the `small` network, the `fast` preset's PPO settings, and Adam."""
     import torch
     from stable_baselines3 import PPO
     from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv

@@ -225,6 +225,19 @@ def test_a_game_has_its_own_fast_defaults_which_yield_to_flags_and_to_the_paper(
     assert settings("--sticky-actions 0.25 --preset paper") == (0.99, 0.5)
 
 
+@pytest.mark.parametrize(
+    ("flags", "network"),
+    [
+        ("--env-id pong", "profiles"),
+        ("--env-id pong --network small", "small"),
+        ("--env-id pong --preset paper", "nature"),
+        ("--env-id Freeway", "small"),
+    ],
+)
+def test_pong_has_a_network_of_its_own(flags, network):
+    assert ppo_atari.parse_args(flags.split()).network == network
+
+
 def test_a_run_writes_its_files(tmp_path):
     call(ppo, *TINY, "--task", "No-Idle", "--eval-every", 16, "--capture-video", "--run-dir", "run/")
     files = {str(path.relative_to(tmp_path / "run")) for path in (tmp_path / "run").rglob("*.*")}
