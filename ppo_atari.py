@@ -175,7 +175,7 @@ def preset_defaults(args: Args) -> dict[str, Any]:
     game = envs.game_id(args.env_id)
     defaults = PAPER if args.preset == "paper" else FAST_BY_GAME.get(game, {})
     if args.preset == "fast" and game == "PongNoFrameskip-v4" and args.sticky_actions:
-        defaults = STICKY_PONG
+        defaults = defaults | STICKY_PONG
     return defaults | {"max_pool": envs.needs_max_pool(game)}
 
 

@@ -229,6 +229,7 @@ def test_a_game_has_its_own_fast_defaults_which_yield_to_flags_and_to_the_paper(
     ("flags", "network"),
     [
         ("--env-id pong", "profiles"),
+        ("--env-id pong --sticky-actions 0.25", "profiles"),
         ("--env-id pong --network small", "small"),
         ("--env-id pong --preset paper", "nature"),
         ("--env-id Freeway", "small"),
