@@ -158,13 +158,17 @@ PAPER: dict[str, Any] = dict(
     eval_every=1_000_000,
 )  # fmt: skip
 
+# Two encoders that only say where things are differ by little more than a linear map.
+PROFILES: dict[str, Any] = dict(network="profiles", num_anchors=576, anchor_update="rollout")
+
 FAST_BY_GAME: dict[str, dict[str, Any]] = {
-    # Two encoders that only say where things are differ by little more than a linear map.
-    "PongNoFrameskip-v4": dict(network="profiles", num_anchors=576, anchor_update="rollout"),
+    "PongNoFrameskip-v4": PROFILES,
     # A punch lands in the same way all over the ring, and is rewarded at once.
     "BoxingNoFrameskip-v4": dict(total_timesteps=1_843_200, network="pooled", gamma=0.9, gae_lambda=0.8, vf_coef=2.0),
     # The ball is faint and its rewards come late. These settings make Pong stall.
-    "BreakoutNoFrameskip-v4": dict(total_timesteps=3_891_200, motion=8, gae_lambda=0.8, vf_coef=6.0, ent_coef=0.02),
+    "BreakoutNoFrameskip-v4": dict(
+        PROFILES, total_timesteps=3_891_200, motion=8, gae_lambda=0.8, vf_coef=6.0, ent_coef=0.02
+    ),
 }
 
 # With sticky actions no rally can be learnt by heart, so Pong needs longer, and steadier steps.

@@ -107,6 +107,7 @@ if __name__ == "__main__":
     run("ppo_carracing", f"{tiny} --init-from green --freeze encoder --task no_idle --network small")
     run("collect_anchors", f"--env-id Breakout --frame-skip 32 {few} --out breakout.npz")
     run("ppo_atari", f"{tiny} --env-id Breakout {relative} breakout.npz --run-dir breakout")
+    run("ppo_atari", f"{tiny} --env-id Breakout {relative} breakout.npz --network small --anchor-update gradient")
     run("ppo_gym", f"{tiny} --env-id examples.catch:CatchContinuous-v0")
     run("stitch_eval", f"--encoders red --controllers green --baselines --methods default tuned unpaired {brief}")
     run("stitch_eval", f"--encoders untrained:red --controllers breakout {brief} --save-agent joined")

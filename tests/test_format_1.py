@@ -65,7 +65,7 @@ def test_a_finished_run_is_known_by_its_settings(capsys):
     ("script", "run", "flags"),
     [
         (ppo_carracing, "unfinished_carracing", CAR),
-        (ppo_atari, "unfinished_atari", (*TINY, "--size", 24, "--env-id", "Breakout")),
+        (ppo_atari, "unfinished_atari", (*TINY, "--size", 24, "--env-id", "Breakout", "--network", "small")),
     ],
 )
 def test_a_checkpoint_resumes_with_its_weights_optimisers_and_curve(script, run, flags, monkeypatch):
@@ -101,7 +101,10 @@ def test_an_anchor_set_takes_another_view_and_keeps_all_that_it_had():
 
 @pytest.mark.parametrize(
     ("script", "game", "as_then"),
-    [(ppo_carracing, (), ("--off-road-cost", 0)), (ppo_atari, ("--env-id", "Breakout"), ())],
+    [
+        (ppo_carracing, (), ("--off-road-cost", 0)),
+        (ppo_atari, ("--env-id", "Breakout"), ("--network", "small", "--anchor-update", "gradient")),
+    ],
 )
 def test_a_copied_trainer_still_trains_on_new_anchors_to_the_weights_that_todays_gives(script, game, as_then):
     copy = Path(zipfile.ZipFile("trainers.zip").extract(f"{script.__name__}.py", "old")).rename("old/copy_of_it.py")

@@ -232,10 +232,11 @@ def test_a_game_has_its_own_fast_defaults_which_yield_to_flags_and_to_the_paper(
         ("--env-id pong --sticky-actions 0.25", "profiles"),
         ("--env-id pong --network small", "small"),
         ("--env-id pong --preset paper", "nature"),
+        ("--env-id Breakout", "profiles"),
         ("--env-id Freeway", "small"),
     ],
 )
-def test_pong_has_a_network_of_its_own(flags, network):
+def test_a_game_may_have_a_network_of_its_own(flags, network):
     assert ppo_atari.parse_args(flags.split()).network == network
 
 

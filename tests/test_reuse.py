@@ -85,7 +85,7 @@ class TestRuns:
         assert runs() == 2
 
     def test_dropping_a_relative_heads_flags_is_a_change(self):
-        call(collect_anchors, "--env-id", "Breakout", "--frame-skip", 8, "--num-anchors", 288, "--steps", 300)
+        call(collect_anchors, "--env-id", "Breakout", "--frame-skip", 8, "--num-anchors", 576, "--steps", 600)
         flags = (*BREAKOUT, "--head", "relative", "--anchors", "anchors/anchors.npz", "--run-dir", "run")
         call(ppo_atari, *flags, "--no-decorrelate", "--num-anchors", 8)
         assert "differs in num_anchors, decorrelate" in refusal(ppo_atari, *flags)

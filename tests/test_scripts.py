@@ -52,7 +52,7 @@ def test_shared_definitions_are_identical(first, second):
 
 def test_the_two_game_trainers_define_the_same_things_in_the_same_order():
     atari, carracing = definitions("ppo_atari"), definitions("ppo_carracing")
-    del atari["FAST_BY_GAME"], atari["STICKY_PONG"], atari["Profiles"]
+    del atari["PROFILES"], atari["FAST_BY_GAME"], atari["STICKY_PONG"], atari["Profiles"]
     assert list(atari) == list(carracing)
     assert all(atari[name] == carracing[name] for name in ("parse_args", "experiment"))
 
