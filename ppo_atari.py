@@ -69,7 +69,7 @@ class Args:
 
     # The agent
     network: Literal["small", "profiles", "pooled", "nature"] = "small"
-    """Pong's `profiles` keeps where things are; Boxing's `pooled` forgets it; the paper's `nature` sees frames apart"""
+    """`profiles` keeps where things are; `pooled` forgets it; the paper's `nature` sees frames apart"""
     motion: int = 1
     """all but `nature` magnify the change between frames this much, so that a faint ball stands out"""
     head: Literal["absolute", "relative"] = "absolute"
@@ -165,7 +165,7 @@ FAST_BY_GAME: dict[str, dict[str, Any]] = {
     "PongNoFrameskip-v4": PROFILES,
     # A punch lands in the same way all over the ring, and is rewarded at once.
     "BoxingNoFrameskip-v4": dict(total_timesteps=1_843_200, network="pooled", gamma=0.9, gae_lambda=0.8, vf_coef=2.0),
-    # The ball is faint and its rewards come late. These settings make Pong stall.
+    # The ball is faint and its rewards come late. What this adds to PROFILES makes a `small` Pong agent stall.
     "BreakoutNoFrameskip-v4": dict(
         PROFILES, total_timesteps=3_891_200, motion=8, gae_lambda=0.8, vf_coef=6.0, ent_coef=0.02
     ),
