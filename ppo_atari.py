@@ -162,7 +162,8 @@ PAPER: dict[str, Any] = dict(
 PROFILES: dict[str, Any] = dict(network="profiles", num_anchors=576, anchor_update="rollout")
 
 FAST_BY_GAME: dict[str, dict[str, Any]] = {
-    "PongNoFrameskip-v4": PROFILES,
+    # Some seeds are slow to get past a draw.
+    "PongNoFrameskip-v4": dict(PROFILES, total_timesteps=921_600),
     # A punch lands in the same way all over the ring, and is rewarded at once.
     "BoxingNoFrameskip-v4": dict(total_timesteps=1_843_200, network="pooled", gamma=0.9, gae_lambda=0.8, vf_coef=2.0),
     # The ball is faint and its rewards come late. What this adds to PROFILES makes a `small` Pong agent stall.

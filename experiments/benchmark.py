@@ -238,7 +238,7 @@ def release(args: Args) -> None:
 def memory(args: Args) -> None:
     for name, suite, flags in (
         ("CarRacing `paper`, two iterations", "carracing", ("--preset", "paper", "--total-timesteps", 4096)),
-        ("Pong `fast`, a tenth of the usual length", "atari", ("--total-timesteps", 61_440)),
+        ("Pong `fast`, sixty iterations", "atari", ("--total-timesteps", 61_440)),
         ("CarRacing `fast`, ten times the usual length", "carracing", ("--total-timesteps", 1_638_400)),
     ):
         sizes = train(suite, *flags)[1].gigabytes

@@ -1,0 +1,23 @@
+"""The agents in pretrained/ are what their commands make."""
+
+import importlib
+import json
+import shlex
+
+import pytest
+from conftest import ROOT
+
+TRAINED = sorted(path.parent for path in ROOT.glob("pretrained/*/command.txt") if "python ppo_" in path.read_text())
+MAKES_NO_DIFFERENCE = {"script", "run_dir", "num_workers", "wandb_project_name"}
+ONLY_FOR_A_RELATIVE_HEAD = {"num_anchors", "anchor_update"}
+
+
+@pytest.mark.parametrize("folder", TRAINED, ids=lambda folder: folder.name)
+def test_an_agents_command_gives_the_settings_that_it_was_trained_with(folder):
+    _, script, *flags = shlex.split((folder / "command.txt").read_text())
+    trainer = importlib.import_module(script.removesuffix(".py"))
+    today = vars(trainer.parse_args(flags))
+    stored = json.loads((folder / "config.json").read_text())
+    names = stored.keys() - MAKES_NO_DIFFERENCE - ONLY_FOR_A_RELATIVE_HEAD
+    assert stored["head"] == "absolute"
+    assert {name: today[name] for name in names} == {name: stored[name] for name in names}
