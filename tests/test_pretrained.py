@@ -8,7 +8,7 @@ import pytest
 from conftest import ROOT
 
 TRAINED = sorted(path.parent for path in ROOT.glob("pretrained/*/command.txt") if "python ppo_" in path.read_text())
-MAKES_NO_DIFFERENCE = {"script", "run_dir", "num_workers", "wandb_project_name"}
+MAKES_NO_DIFFERENCE = {"script", "code", "run_dir", "num_workers", "wandb_project_name"}
 ONLY_FOR_A_RELATIVE_HEAD = {"num_anchors", "anchor_update"}
 
 
