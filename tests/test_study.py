@@ -342,6 +342,15 @@ def test_a_pretrained_agent_stands_in_for_its_training(run):
     assert not Path("runs/study/boxing_plain_absolute_1/metrics.csv").exists(), "nothing was trained"
 
 
+def test_a_pretrained_agent_from_earlier_code_stands_in_if_it_may_carry_on(run):
+    shutil.copytree(PRETRAINED / "breakout_plain", "runs/study/breakout_plain_absolute_1")
+    name = 'name = "breakout_plain"'
+    study = (STUDIES / "atari.toml").read_text().replace(name, f'{name}, flags = "--carry-on"')
+    run(study, "--only", "train_breakout_plain_absolute_1")
+    assert not run(study, "--only", "train_breakout_plain_absolute_1")
+    assert not Path("runs/study/breakout_plain_absolute_1/metrics.csv").exists(), "nothing was trained"
+
+
 def test_local_jobs_share_out_the_gpus(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
