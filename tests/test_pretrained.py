@@ -5,9 +5,10 @@ import json
 import shlex
 
 import pytest
-from conftest import ROOT
+from conftest import PRETRAINED
 
-TRAINED = sorted(path.parent for path in ROOT.glob("pretrained/*/command.txt") if "python ppo_" in path.read_text())
+COMMANDS = sorted(PRETRAINED.glob("*/command.txt"))
+TRAINED = [path.parent for path in COMMANDS if "python ppo_" in path.read_text()]
 MAKES_NO_DIFFERENCE = {"script", "code", "run_dir", "num_workers", "wandb_project_name"}
 ONLY_FOR_A_RELATIVE_HEAD = {"num_anchors", "anchor_update"}
 
