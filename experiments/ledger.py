@@ -15,8 +15,6 @@ from experiments.jobs import OWN_SCORES, SCORES, Job, Scoring, Training
 from experiments.upgrade import TIMES, Row, is_old, upgrade
 from tools.compare import METRICS, VISUALS, Curve, number, read_curves, score_rows, smoothed
 
-CURVE_POINTS = 50
-
 
 def read_rows(path: Path, *columns: str) -> list[Row]:
     reader = csv.DictReader(path.read_text(encoding="utf-8-sig", errors="replace").splitlines(), restval="")
@@ -46,7 +44,7 @@ def thinned(metrics: Path) -> list[Row]:
     """A run's curves, with few enough points to commit."""
     curves = read_curves(metrics)
     returns = curves["charts/episodic_return"]
-    curves["charts/episodic_return"] = smoothed(returns, max(returns, default=1) / CURVE_POINTS)
+    curves["charts/episodic_return"] = smoothed(returns, max(returns, default=1))
     rows = []
     for step in sorted({step for curve in curves.values() for step in curve}):
         values = {name: f"{curve[step]:.5g}" if step in curve else "" for name, curve in curves.items()}

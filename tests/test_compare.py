@@ -111,6 +111,11 @@ def test_a_band_ends_with_the_shortest_run():
     assert ax.collections[0].get_paths()[0].get_extents().extents.tolist() == [0, 0, 10, 20]
 
 
+def test_the_last_episode_is_smoothed_with_its_neighbours():
+    last = 3_889_152  # last / (last / 50) rounds to just over 50
+    assert compare.smoothed({1: 7, last - 1: 10, last: 30}, last) == {1: 7, last: 20}
+
+
 def test_runs_whose_config_names_no_script_and_that_have_no_curve(arms):
     table = arms(PRETRAINED / "boxing_plain", PRETRAINED / "carracing_green")
     assert list(table) == ["BoxingNoFrameskip-v4: ppo_atari", "CarRacing-v3: ppo_carracing"]

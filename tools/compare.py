@@ -37,6 +37,7 @@ Curve = dict[float, float]  # a step's value
 MARK = "Written by zero-shot-stitching"  # in each output, so that no other file is ever replaced
 COLUMNS = ["arm", "env_id", "measured_on", "seeds", "mean", "low", "high", "spread", "other_settings"]
 METRICS = {"eval/score": "validation score", "charts/episodic_return": "training return"}
+STRETCHES = 50
 MAX_ARMS = 100
 
 # These say where and how a run was made, and change nothing that it learns.
@@ -385,9 +386,9 @@ def draw_curve(ax: Any, curves: list[Curve], **style: Any) -> Any:
     return ax.plot(steps[shared], [one.mean for one in summaries], **style)[0]
 
 
-def smoothed(curve: Curve, width: float) -> Curve:
-    """The mean over each stretch of so many steps, placed at its end."""
-    stretches = grouped(curve, lambda step: math.ceil(step / width))
+def smoothed(curve: Curve, last_step: float) -> Curve:
+    """The mean over each equal stretch of the steps up to the last, placed at its end."""
+    stretches = grouped(curve, lambda step: math.ceil(step * STRETCHES / last_step))
     return {steps[-1]: float(np.mean([curve[step] for step in steps])) for steps in stretches}
 
 
@@ -423,8 +424,8 @@ def curves_figure(arms: list[Arm]) -> Any:
                 if metric == "eval/score":
                     style |= {"marker": "o", "markersize": 3}
                 else:
-                    width = max(max(curve) for curve in curves) / 50
-                    curves = [smoothed(curve, width) for curve in curves]
+                    last_step = max(max(curve) for curve in curves)
+                    curves = [smoothed(curve, last_step) for curve in curves]
                 lines[arm.name] = draw_curve(ax, curves, **style)
             ax.set(title=game[0].game, xlabel="steps", ylabel=title)
             ax.xaxis.set_major_formatter(EngFormatter(sep=""))
