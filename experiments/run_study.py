@@ -186,6 +186,7 @@ def experiment(args: Args) -> None:
         if args.dry_run:
             for job in jobs:
                 print(f"{job.command}  # {job.name}")
+            print(f"Jobs left: {len(jobs)}. The results are in {results}.", file=sys.stderr)
             return
         is_unchanged = ledger.is_old and not jobs and text == (results / "study.toml").read_bytes()
         if not is_unchanged:  # an old folder is written anew only when there is something to add

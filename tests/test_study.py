@@ -79,7 +79,10 @@ def left(capsys):
         Path("study.toml").write_text(text)
         capsys.readouterr()
         call(run_study, "study.toml", "--dry-run", *flags)
-        return [shlex.split(line)[-1] for line in capsys.readouterr().out.splitlines()]
+        printed = capsys.readouterr()
+        names = [shlex.split(line)[-1] for line in printed.out.splitlines()]
+        assert f"Jobs left: {len(names)}." in printed.err
+        return names
 
     return left
 
