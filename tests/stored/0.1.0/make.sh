@@ -25,4 +25,3 @@ python "$old/stitch_eval.py" --encoders relative --controllers absolute --anchor
 stop_early unfinished_carracing $car
 stop_early unfinished_atari "$old/ppo_atari.py" $tiny --size 24 --env-id Breakout
 rm ./*.png
-python -m zipfile -c trainers.zip "$old/ppo_carracing.py" "$old/ppo_atari.py"

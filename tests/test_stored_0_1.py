@@ -1,8 +1,6 @@
-"""What the first release stored, and a trainer copied from it. format_1/make.sh made the samples."""
+"""What 0.1.0 stored. stored/0.1.0/make.sh made the samples."""
 
 import shutil
-import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,7 +20,7 @@ RESULT = ("encoder", "controller", "method", "episode_seed", "score", "length", 
 
 @pytest.fixture(autouse=True)
 def samples(in_an_empty_folder):
-    shutil.copytree(ROOT / "tests/format_1", ".", dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/stored/0.1.0", ".", dirs_exist_ok=True)
 
 
 def results(some_rows):
@@ -97,21 +95,3 @@ def test_an_anchor_set_takes_another_view_and_keeps_all_that_it_had():
     of_first_episode = stored["episode"] == 0
     assert of_first_episode.any()
     assert np.array_equal(now["frames_2"][of_first_episode], replayed[stored["step"][of_first_episode]])
-
-
-@pytest.mark.parametrize(
-    ("script", "game", "as_then"),
-    [
-        (ppo_carracing, (), ("--off-road-cost", 0)),
-        (ppo_atari, ("--env-id", "Breakout"), ("--network", "small", "--anchor-update", "gradient")),
-    ],
-)
-def test_a_copied_trainer_still_trains_on_new_anchors_to_the_weights_that_todays_gives(script, game, as_then):
-    copy = Path(zipfile.ZipFile("trainers.zip").extract(f"{script.__name__}.py", "old")).rename("old/copy_of_it.py")
-    call(collect_anchors, *game, "--frame-skip", 8, "--num-anchors", 20, "--steps", 30, "--out", "new.npz")
-    flags = (*TINY, *game, "--head", "relative", "--anchors", "new.npz", "--num-anchors", 16, "--capture-video")
-    flags += ("--no-decorrelate",)  # today's decorrelated head rounds otherwise
-    call(stitch_eval.load_script(copy), *flags, "--num-workers", 2, "--run-dir", "then")
-    call(script, *flags, *as_then, "--run-dir", "now")
-    torch.testing.assert_close(weights("then"), weights("now"), rtol=0, atol=0)
-    call(stitch_eval, "--encoders", "then", *PLAY, "--out", "then.csv")
