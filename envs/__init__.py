@@ -9,14 +9,21 @@ if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.k
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or each pygame env prints an error as it looks for a screen
 warnings.filterwarnings("ignore", "builtin type .* has no __module__")  # Box2D's bindings, on import
 
-from envs.actions import agreement, chance_agreement, choose, is_continuous, random_action
-from envs.allocator import keep_freed_memory
 from envs.anchors import Anchors, check_total, held_out
+from envs.anchors.driving import Driver, default_steps, num_candidates, play_alone, record
+from envs.anchors.recordings import Recording, Solo
+from envs.anchors.sheets import write_sheet
 from envs.atari import EpisodicLife, game_id, make_atari, needs_max_pool
-from envs.backgrounds import NaturalBackground
+from envs.atari.backgrounds import NaturalBackground
 from envs.carracing import OffRoadCost, PracticeLaps, follow_track, make_carracing, recolour
-from envs.driving import Driver, default_steps, num_candidates, play_alone, record
-from envs.episodes import (
+from envs.files.fingerprints import fingerprint, script_code, syntax
+from envs.files.scores import SCORE_COLUMNS, Scores, read_scores
+from envs.gym_envs import make_gym
+from envs.gym_ids import import_named
+from envs.names import Refusal
+from envs.playing.actions import agreement, chance_agreement, choose, is_continuous, random_action
+from envs.playing.allocator import keep_freed_memory
+from envs.playing.episodes import (
     ANCHOR_SEEDS,
     REPORTED_SEEDS,
     TRAINING_SEEDS,
@@ -26,17 +33,10 @@ from envs.episodes import (
     training_seeds,
     usual_colour,
 )
-from envs.fingerprints import fingerprint, script_code, syntax
-from envs.gym_envs import make_gym
-from envs.gym_ids import import_named
-from envs.names import Refusal
-from envs.recordings import Recording, Solo
-from envs.scores import SCORE_COLUMNS, Scores, read_scores
+from envs.playing.vector import VectorEnv
+from envs.playing.video import VIDEO_SUFFIXES, write_video
 from envs.setups import Setup
-from envs.sheets import write_sheet
 from envs.suites import Env
-from envs.vector import VectorEnv
-from envs.video import VIDEO_SUFFIXES, write_video
 
 __all__ = [
     "ANCHOR_SEEDS",

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from envs.atari import Camera, short_name
-from envs.backgrounds import OWN_BACKGROUNDS, picture_id
+from envs.atari.backgrounds import OWN_BACKGROUNDS, picture_id
 from envs.changes import CHANGES, Changed, Greyed
 from envs.files import from_hint, to_hint
-from envs.fingerprints import fingerprint, module_code
+from envs.files.fingerprints import fingerprint, module_code
 from envs.names import Refusal, hex_colour, plain_name
 from envs.suites import ATARI, Env, Suite, find_suite
 
@@ -21,7 +21,8 @@ LIMITS = {
     "noop_max": (0, 1000),
 }
 PREPROCESSING = ("size", "frame_skip", "frame_stack", "crop", "max_pool", "grey")
-COMMON_MODULES = ("actions", "changes", "episodes", "lanes", "setups", "vector")
+# What only schedules or films episodes is left out, since it changes no result.
+COMMON_SOURCES = ("changes.py", "setups.py", "playing/actions.py", "playing/episodes.py")
 
 
 def split_visual(visual: str) -> tuple[str, str]:
@@ -188,7 +189,8 @@ class Setup:
     @property
     def code(self) -> str:
         """A hash of the code that makes and plays this env, with the rows of the tables that it reads."""
-        ours = [Path(__file__).with_name(f"{name}.py") for name in (*COMMON_MODULES, *self.suite.modules)]
+        folder = Path(__file__).parent
+        ours = [path for pattern in (*COMMON_SOURCES, *self.suite.sources) for path in sorted(folder.glob(pattern))]
         modules = [module_code(path, tables=("COLOURS", "TASKS")) for path in ours]
         modules += sorted(module_code(path) for path in self.suite.user_files(self.env_id))
         return fingerprint(modules, self.paint, self.suite.rules(self.task))

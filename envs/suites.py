@@ -8,7 +8,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from envs import atari, backgrounds, carracing, gym_envs, gym_ids
+from envs import atari, carracing, gym_envs, gym_ids
+from envs.atari import backgrounds
 from envs.keywords import keywords_name
 from envs.names import Refusal, plain_name
 
@@ -29,7 +30,7 @@ class Suite:
     task_name: Callable[[str], str]
 
     # What a stored result depends on
-    modules: tuple[str, ...]  # of this package
+    sources: tuple[str, ...]  # its code in this package, as patterns of file names
     user_files: Callable[[str], list[Path]] = lambda env_id: []
     paint: Callable[[str], Any] = lambda visual: None  # the colours that a visual's name stands for now
     rules: Callable[[str], Any] = lambda task: None  # and what a task's name stands for
@@ -68,7 +69,7 @@ CARRACING = Suite(
     default_visual="green",
     visual_name=carracing.visual_name,
     task_name=carracing.task_name,
-    modules=("carracing", "race", "renderer", "track"),
+    sources=("carracing/*.py",),
     paint=lambda visual: [carracing.look(visual, episode) for episode in range(len(carracing.MULTICOLOR))],
     rules=lambda task: carracing.TASKS[task],
     episode_frames=1000,
@@ -106,7 +107,7 @@ ATARI = Suite(
     default_visual="plain",
     visual_name=backgrounds.visual_name,
     task_name=atari_task,
-    modules=("atari", "backgrounds", "pictures", "shrinker"),
+    sources=("atari/*.py",),
     paint=backgrounds.COLOURS.get,
     episode_frames=8000,
     sampled=True,
@@ -125,7 +126,7 @@ GYM = Suite(
     default_visual="plain",
     visual_name=lambda visual: keywords_name(visual, "plain"),
     task_name=lambda task: keywords_name(task, "standard"),
-    modules=("gym_envs", "keywords"),
+    sources=("gym_*.py", "keywords.py"),
     user_files=gym_ids.source_files,
     is_built_in=False,
     known_to_repeat=False,

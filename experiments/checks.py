@@ -11,7 +11,7 @@ from typing import Any
 
 import stitch_eval
 from envs import Refusal
-from envs.fingerprints import fingerprint, script_code
+from envs.files.fingerprints import fingerprint, script_code
 from experiments.jobs import Collecting, Job, Plan, Scoring, Training, view_name
 from experiments.launchers import ROOT
 from experiments.study import Study, blaming

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from envs.fingerprints import fingerprint
+from envs.files.fingerprints import fingerprint
 from experiments.study import HEADS, Study, Variation, options
 from tools.compare import INCIDENTAL
 

@@ -24,8 +24,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import stitch_eval
 from envs import Refusal, files
-from envs.fingerprints import script_code
-from envs.machine import usable_cores
+from envs.files.fingerprints import script_code
+from envs.playing.machine import usable_cores
 from experiments.checks import check_jobs, check_unedited, current_code, script_path
 from experiments.jobs import Job, Plan, Scoring, with_needs
 from experiments.launchers import Local, Slurm, visible_gpus

@@ -12,7 +12,7 @@ import collect_anchors as collect
 import envs
 import ppo_atari
 import ppo_carracing
-from envs.driving import farthest_points
+from envs.anchors.driving import farthest_points
 
 SMALL = ("--num-anchors", 30, "--steps", 60)
 

@@ -10,7 +10,7 @@ from gymnasium.utils.env_checker import check_env
 
 import envs
 from envs.atari import game_id, is_game
-from envs.backgrounds import colours_shown
+from envs.atari.backgrounds import colours_shown
 
 # Palette indices, which the code under test is never told.
 BACKGROUND_INDICES = {"Pong": (34, 228), "Boxing": (214,), "Breakout": (0,)}

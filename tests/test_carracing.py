@@ -9,8 +9,8 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import envs
-from envs.renderer import score_digits
-from envs.track import survey
+from envs.carracing.renderer import score_digits
+from envs.carracing.track import survey
 
 GAS = 3
 LAP_SEED = 8  # a track on which the scripted driver touches every tile

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import envs
-from envs.driving import CLUMSINESS
+from envs.anchors.driving import CLUMSINESS
 
 PONG = envs.Setup("Pong", "plain", size=40, frame_skip=4, frame_stack=2, crop=True, sticky_actions=0.25)
 
@@ -23,9 +23,9 @@ def test_one_emulator_draws_every_view_as_an_env_of_its_own_would(monkeypatch):
         PONG.under("red+inverted", size=32, frame_stack=3),
         PONG.under(size=84, crop=False, max_pool=True, grey=True),
     ]
-    monkeypatch.setattr("envs.driving.CLUMSINESS", (0.0, 0.0))
+    monkeypatch.setattr("envs.anchors.driving.CLUMSINESS", (0.0, 0.0))
     recording = envs.record([envs.Driver(PONG, "random")], 60, steps=60, views=views)
-    monkeypatch.setattr("envs.recordings.replay", None)  # so that nothing is played twice
+    monkeypatch.setattr("envs.anchors.recordings.replay", None)  # so that nothing is played twice
     for view in views:
         frames = recording.frames(view)
         take = recording.takes[1]
@@ -36,8 +36,8 @@ def test_one_emulator_draws_every_view_as_an_env_of_its_own_would(monkeypatch):
 
 
 def test_a_recording_does_not_depend_on_the_number_of_workers(monkeypatch):
-    monkeypatch.setattr("envs.lanes.FRAMES_FOR_A_WORKER", 1)
-    monkeypatch.setattr("envs.recordings.replay", None)  # a worker draws every view too
+    monkeypatch.setattr("envs.playing.lanes.FRAMES_FOR_A_WORKER", 1)
+    monkeypatch.setattr("envs.anchors.recordings.replay", None)  # a worker draws every view too
     green = PONG.under("green")
     driver = envs.Driver(PONG, idle)
     alone, shared = (envs.record([driver], 40, steps=80, views=[green], num_workers=count) for count in (1, 2))

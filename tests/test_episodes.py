@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import envs
-from envs.lanes import side_by_side
+from envs.playing.lanes import side_by_side
 
 SETUP = envs.Setup("CarRacing-v3", "green", size=24, frame_skip=8, frame_stack=2)
 
@@ -20,11 +20,11 @@ def wobble(observations):
 
 @pytest.mark.parametrize("game", ["CarRacing", "Breakout"])
 def test_an_episode_does_not_depend_on_how_many_run_at_once_or_where(game, monkeypatch):
-    monkeypatch.setattr("envs.lanes.FRAMES_FOR_A_WORKER", 1)
+    monkeypatch.setattr("envs.playing.lanes.FRAMES_FOR_A_WORKER", 1)
     setup = envs.Setup(game, "green", size=24, frame_skip=4, sticky_actions=0.25)
 
     def played(lanes, workers=1):
-        monkeypatch.setattr("envs.lanes.LANES", lanes)
+        monkeypatch.setattr("envs.playing.lanes.LANES", lanes)
         episodes = envs.play(setup, lambda seen: wobble(seen)[:, :4], range(3), True, max_steps=60, num_workers=workers)
         return sorted(episodes, key=lambda episode: episode.seed)
 
@@ -35,7 +35,7 @@ def test_an_episode_does_not_depend_on_how_many_run_at_once_or_where(game, monke
 
 
 def test_two_teams_give_the_policy_the_same_batches_whatever_the_number_of_workers(monkeypatch):
-    monkeypatch.setattr("envs.lanes.LANES", 6)
+    monkeypatch.setattr("envs.playing.lanes.LANES", 6)
 
     def count_to(seed, env):
         for step in range(1 + seed % 5):
@@ -61,7 +61,7 @@ def test_two_teams_give_the_policy_the_same_batches_whatever_the_number_of_worke
 
 
 def test_a_workers_refusal_arrives_although_its_next_orders_are_unread(monkeypatch):
-    monkeypatch.setattr("envs.lanes.LANES", 1)
+    monkeypatch.setattr("envs.playing.lanes.LANES", 1)
 
     def refuse(env):
         raise envs.Refusal(f"refused in {os.getpid()}")

@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 
 import envs
-from envs import backgrounds, pictures
-from envs.backgrounds import picture_id
-from envs.pictures import read_frames
+from envs.atari import backgrounds, pictures
+from envs.atari.backgrounds import picture_id
+from envs.atari.pictures import read_frames
 
 RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
 NOISE = np.random.default_rng(0).integers(256, size=(30, 48, 64, 3), dtype=np.uint8)

@@ -43,7 +43,7 @@ class TestRuns:
     def test_a_module_beside_the_script_counts_as_its_code(self):
         for bonus in (1, 2):
             Path("my_terms.py").write_text(f"BONUS = {bonus}")
-            envs.fingerprints.module_code.cache_clear()  # as in a new process
+            envs.files.fingerprints.module_code.cache_clear()  # as in a new process
             self.train({"import envs\n": "import envs\nimport my_terms\n"})
         assert runs() == 2
 
@@ -69,8 +69,8 @@ class TestRuns:
         monkeypatch.setattr(envs.setups, "__file__", str(Path("copy/setups.py").resolve()))
         car, pong = envs.Setup("CarRacing", "green"), envs.Setup("Pong", "plain")
         before = car.code, pong.code
-        Path("copy/race.py").write_text(Path("copy/race.py").read_text().replace("-100.0", "-50.0"))
-        envs.fingerprints.module_code.cache_clear()  # as in a new process
+        Path("copy/carracing/race.py").write_text(Path("copy/carracing/race.py").read_text().replace("-100.0", "-50.0"))
+        envs.files.fingerprints.module_code.cache_clear()  # as in a new process
         assert car.code != before[0]
         assert pong.code == before[1]
 

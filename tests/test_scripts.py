@@ -7,8 +7,7 @@ from itertools import combinations
 import pytest
 from conftest import ROOT
 
-from envs import suites
-from envs.fingerprints import MARKED_LINE
+from envs.files.fingerprints import MARKED_LINE
 
 TRAINERS = [path.stem for path in sorted(ROOT.glob("ppo_*.py"))]
 SCRIPTS = (*TRAINERS, "collect_anchors", "stitch_eval")
@@ -85,17 +84,6 @@ def test_the_experiment_is_the_last_thing_above_the_marked_line_and_no_suite_is_
     assert "is_atari" not in source
 
 
-@pytest.mark.parametrize("suite", [suites.CARRACING, suites.ATARI, suites.GYM], ids=lambda suite: suite.name)
-def test_a_suites_code_hash_covers_the_modules_that_make_its_frames(suite):
-    used = {
-        node.module.removeprefix("envs.")
-        for name in suite.modules
-        for node in ast.walk(syntax(f"envs/{name}"))
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("envs.")
-    }
-    assert used - {"names", "fingerprints", "machine", "gym_ids"} <= set(suite.modules)
-
-
 def imports(tree):
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
@@ -109,6 +97,6 @@ def test_a_script_imports_no_project_code_but_envs(script):
 
 
 def test_envs_knows_nothing_of_torch():
-    used = {name for path in (ROOT / "envs").glob("*.py") for name in imports(ast.parse(path.read_text()))}
+    used = {name for path in (ROOT / "envs").rglob("*.py") for name in imports(ast.parse(path.read_text()))}
     assert "gymnasium" in used
     assert not used & {"torch", *SCRIPTS}

@@ -34,7 +34,7 @@ def commands(block):
 def test_an_idea_reaches_a_figure(monkeypatch):
     shutil.copy(ROOT / "ppo_carracing.py", ".")
     Path("pretrained").symlink_to(PRETRAINED)
-    monkeypatch.setattr("envs.driving.default_steps", lambda count, setup: 2 * count)
+    monkeypatch.setattr("envs.anchors.driving.default_steps", lambda count, setup: 2 * count)
     for kind, block in re.findall(r"```(sh|diff)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL):
         if kind == "diff":
             apply(block, Path("noisy.py"))

@@ -13,7 +13,8 @@ import pytest
 from PIL import Image
 
 import envs
-from envs import carracing, machine
+from envs import carracing
+from envs.playing import machine
 
 SETUP = envs.Setup("CarRacing-v3", "green", size=24, frame_skip=8, frame_stack=2)
 

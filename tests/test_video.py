@@ -13,7 +13,7 @@ import pytest
 from PIL import Image, ImageSequence
 
 import envs
-from envs.captions import caption, caption_lines
+from envs.playing.captions import caption, caption_lines
 
 
 class Lamp(gym.Env):

@@ -28,7 +28,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # a checkout ne
 
 import stitch_eval
 from envs import VALIDATION_SEEDS, Refusal, files, read_scores
-from envs.fingerprints import fingerprint
+from envs.files.fingerprints import fingerprint
 
 Item = TypeVar("Item")
 Settings = dict[str, str]

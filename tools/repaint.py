@@ -14,9 +14,9 @@ from tqdm import tqdm, trange
 
 import envs
 from envs import Refusal
+from envs.atari.pictures import read_frames
 from envs.files import write_file
 from envs.gym_envs import shrink
-from envs.pictures import read_frames
 from stitch_eval import Player
 
 from .fronts import checked_copy, frames_at_once, input_stage, repeatable, with_front

@@ -9,9 +9,9 @@ import ale_py
 import gymnasium as gym
 import numpy as np
 
-from envs.backgrounds import NaturalBackground
+from envs.atari.backgrounds import NaturalBackground
+from envs.atari.shrinker import Shrinker
 from envs.names import Refusal
-from envs.shrinker import Shrinker
 
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 

@@ -9,10 +9,10 @@ from typing import NamedTuple, Self
 import numpy as np
 from tqdm import tqdm
 
-from envs.actions import Action
 from envs.changes import CHANGES
 from envs.files import MAX_BYTES
 from envs.names import Refusal
+from envs.playing.actions import Action
 from envs.setups import Setup
 from envs.suites import Env
 

@@ -8,9 +8,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.box2d.car_racing import FPS
 
+from envs.carracing.race import Race, StockRace
+from envs.carracing.renderer import Renderer
 from envs.names import Colour, Refusal, hex_colour, plain_name
-from envs.race import Race, StockRace
-from envs.renderer import Renderer
 
 ENV_ID = "CarRacing-v3"
 NEAR_ZOOM, FAR_ZOOM = 2.7, 1.0

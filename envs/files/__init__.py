@@ -5,15 +5,16 @@ import csv
 import io
 import os
 import shlex
+import tempfile
 import uuid
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import filelock
 
-from envs.fingerprints import fingerprint
+from envs.files.fingerprints import fingerprint
 from envs.names import Refusal
 
 MAX_BYTES = 8 * 2**30  # for an agent, or the frames of one view
@@ -80,6 +81,13 @@ def lock(path: Path, busy: str | None = None) -> Iterator[None]:
         yield
     finally:
         held.release()
+
+
+def shared_file() -> BinaryIO:
+    """A file with no name, which goes when its last user does. It needs no room in /dev/shm, which is often small."""
+    if hasattr(os, "memfd_create"):  # not on macOS, nor in a Python that was built for an old glibc
+        return open(os.memfd_create("envs"), "r+b")
+    return tempfile.TemporaryFile()
 
 
 def foreign_model(path: Path) -> Refusal:

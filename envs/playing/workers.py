@@ -19,7 +19,8 @@ from typing import Any
 
 import cloudpickle
 
-from envs import atari, backgrounds, carracing, changes
+from envs import atari, carracing, changes
+from envs.atari import backgrounds
 from envs.names import Refusal
 
 SPIN_SECONDS = 0.01  # longer than a policy takes
@@ -29,8 +30,8 @@ WORKER = """
 import signal, sys
 for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
     signal.signal(number, signal.SIG_IGN)
-import envs.workers
-envs.workers.serve(int(sys.argv[1]))
+import envs.playing.workers
+envs.playing.workers.serve(int(sys.argv[1]))
 """
 
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from envs.anchors.recordings import Recording, Solo, drawable, finish
 from envs.files import MAX_BYTES, reading, replacing
-from envs.fingerprints import fingerprint
+from envs.files.fingerprints import fingerprint
 from envs.names import Refusal
-from envs.recordings import Recording, Solo, drawable, finish
 from envs.setups import Setup
 
 FORMAT_VERSION = 1

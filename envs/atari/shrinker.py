@@ -6,7 +6,7 @@ import struct
 import cv2
 import numpy as np
 
-from envs.backgrounds import NaturalBackground
+from envs.atari.backgrounds import NaturalBackground
 
 MAX_BANDS = 2000  # about 3 MB for each environment
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from envs.machine import usable_cores
+from envs.playing.machine import usable_cores
+from envs.playing.workers import Workers
 from envs.setups import Setup
 from envs.suites import Env
-from envs.workers import Workers
 
 Result = TypeVar("Result")
 Policy = Callable[[np.ndarray], np.ndarray]  # a batch of observations to the controller's outputs for each

@@ -45,7 +45,7 @@ def script_code(path: str | Path) -> str:
     source = Path(path).read_text(encoding="utf-8-sig").partition(MARKED_LINE)[0]
     imported = re.findall(r"^\s*(?:from|import) ([\w.]+)", source, re.MULTILINE)
     beside = [Path(path).parent / f"{name.replace('.', '/')}.py" for name in sorted(set(imported))]
-    own = [module for module in beside if module.is_file() and module.parent.name != "envs"]
+    own = [module for module in beside if module.is_file() and "envs" not in module.parts[-3:]]
     return fingerprint(syntax(source), [module_code(module) for module in own])
 
 

@@ -12,10 +12,10 @@ from typing import Any
 import cv2
 import numpy as np
 
-from envs.captions import caption
-from envs.episodes import Episode
 from envs.files import write_file
 from envs.names import Refusal
+from envs.playing.captions import caption
+from envs.playing.episodes import Episode
 from envs.setups import Setup
 
 # suffix: (codec, pixel format, the codec's options)

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from envs.actions import Action, choose, is_continuous
-from envs.lanes import Policy, Turns, side_by_side, workers_for
+from envs.playing.actions import Action, choose, is_continuous
+from envs.playing.lanes import Policy, Turns, side_by_side, workers_for
 from envs.setups import Setup
 from envs.suites import Env
 

@@ -14,8 +14,8 @@ import pygame
 from gymnasium.envs.box2d import car_dynamics
 from gymnasium.envs.box2d.car_racing import GRASS_DIM, PLAYFIELD, SCALE, WINDOW_H, WINDOW_W
 
+from envs.carracing.race import Race
 from envs.names import Colour
-from envs.race import Race
 
 cv2.setNumThreads(1)  # frames are too small to share out, and runs side by side would fight over the threads
 

@@ -9,8 +9,9 @@ from typing import Any, Self
 import gymnasium as gym
 import numpy as np
 
-from envs.machine import shared_file, usable_cores
-from envs.workers import Workers
+from envs.files import shared_file
+from envs.playing.machine import usable_cores
+from envs.playing.workers import Workers
 
 MakeEnv = Callable[[], gym.Env[np.ndarray, Any]]
 

@@ -1,13 +1,11 @@
-"""What the machine gives to worker processes: cores, and memory that they all map."""
+"""How many cores the machine gives to worker processes."""
 
 import contextlib
 import math
 import os
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 
 def cpu_quotas(root: Path = Path("/")) -> Iterator[float]:
@@ -28,10 +26,3 @@ def usable_cores() -> int:
     if sys.platform != "linux":
         return os.cpu_count() or 1
     return min([len(os.sched_getaffinity(0)), *map(math.ceil, cpu_quotas())])
-
-
-def shared_file() -> BinaryIO:
-    """A file with no name, which goes when its last user does. It needs no room in /dev/shm, which is often small."""
-    if hasattr(os, "memfd_create"):  # not on macOS, nor in a Python that was built for an old glibc
-        return open(os.memfd_create("envs"), "r+b")
-    return tempfile.TemporaryFile()

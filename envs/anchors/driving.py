@@ -11,10 +11,10 @@ import cv2
 import numpy as np
 from tqdm import tqdm
 
-from envs.actions import Action, choose, is_continuous, random_action
-from envs.episodes import ANCHOR_SEEDS
-from envs.lanes import Policy, Turns, side_by_side, workers_for
-from envs.recordings import Recording, Solo, Take, check_room, drawable, finish, pack
+from envs.anchors.recordings import Recording, Solo, Take, check_room, drawable, finish, pack
+from envs.playing.actions import Action, choose, is_continuous, random_action
+from envs.playing.episodes import ANCHOR_SEEDS
+from envs.playing.lanes import Policy, Turns, side_by_side, workers_for
 from envs.setups import Setup
 from envs.suites import Env
 

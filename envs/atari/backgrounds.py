@@ -14,10 +14,10 @@ import cv2
 import gymnasium as gym
 import numpy as np
 
-from envs.fingerprints import fingerprint
-from envs.machine import shared_file
+from envs.atari.pictures import count_frames, digest, picture_files, read_frames
+from envs.files import shared_file
+from envs.files.fingerprints import fingerprint
 from envs.names import Colour, Refusal, hex_colour, plain_name
-from envs.pictures import count_frames, digest, picture_files, read_frames
 
 HEIGHT, WIDTH = 210, 160
 COLOURS: dict[str, Colour] = {"green": (0, 255, 0), "red": (255, 0, 0), "blue": (0, 0, 255)}

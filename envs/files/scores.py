@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from envs.files import append_line, csv_line, lock, replacing, write_file
-from envs.fingerprints import fingerprint
+from envs.files.fingerprints import fingerprint
 from envs.names import Refusal
 
 MAX_BYTES = 2**30

@@ -7,7 +7,7 @@ import Box2D
 import numpy as np
 from gymnasium.envs.box2d import car_dynamics, car_racing
 
-from envs.track import survey
+from envs.carracing.track import survey
 
 DT = 1.0 / car_racing.FPS
 # What Gymnasium's actions (idle, right, left, gas, brake) ask for: steering angle, throttle, and whether to brake.

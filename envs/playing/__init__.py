@@ -1,0 +1,1 @@
+"""Envs in play: vector envs, worker processes, whole episodes, actions and video."""
