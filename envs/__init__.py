@@ -20,7 +20,7 @@ from envs.files.fingerprints import fingerprint, script_code, syntax
 from envs.files.scores import SCORE_COLUMNS, Scores, read_scores
 from envs.gym_envs import make_gym
 from envs.gym_ids import import_named
-from envs.names import Refusal
+from envs.names import Refusal, command
 from envs.playing.actions import agreement, chance_agreement, choose, is_continuous, random_action
 from envs.playing.allocator import keep_freed_memory
 from envs.playing.episodes import (
@@ -63,6 +63,7 @@ __all__ = [
     "chance_agreement",
     "check_total",
     "choose",
+    "command",
     "default_steps",
     "fingerprint",
     "follow_track",

@@ -1,6 +1,8 @@
-"""How visuals and tasks are spelled, and the error for input that cannot work."""
+"""How visuals, tasks and commands are spelled, and the error for input that cannot work."""
 
 import re
+import sys
+from pathlib import Path
 
 Colour = tuple[int, int, int]
 
@@ -20,3 +22,12 @@ def hex_colour(name: str) -> Colour | None:
         return None
     red, green, blue = bytes.fromhex(name)
     return red, green, blue
+
+
+def command(script: str) -> str:
+    """How a hint names one of the project's scripts: as the user can run it from the current folder."""
+    name = Path(script).stem.replace("_", "-")
+    if script.startswith("tools/"):
+        name = f"stitch-{name.removesuffix('-agent')}"
+    is_installed = Path(sys.executable).with_name(name).exists()
+    return name if is_installed and not Path(script).exists() else f"python {script}"
