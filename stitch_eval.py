@@ -1507,11 +1507,22 @@ def made_by(script: ModuleType, settings: dict[str, Any], num_outputs: int) -> A
         return script.make_agent(script.Args(**flags), num_outputs)
 
 
+def behind_fronts(described: dict[str, Any], trained: nn.Sequential) -> nn.Sequential:
+    """A trainer's layers, behind those that each adapting has put in front of them."""
+    parts = described.get("layers", {})
+    if list(parts) != ["front", "behind"]:
+        return trained
+    return nn.Sequential(OrderedDict(front=build(parts["front"]), behind=behind_fronts(parts["behind"], trained)))
+
+
 def rebuild(file: dict[str, Any], encoder_script: ModuleType | None, controller_script: ModuleType | None) -> Agent:
     """An agent from its file's description, or with either half made by a script. Raises why it cannot be done."""
     expected = file["probe"]["logits"]
     if encoder_script:
         encoder = made_by(encoder_script, file["encoder"]["settings"], expected.shape[1]).encoder
+        encoder.layers = behind_fronts(file["encoder"]["layers"], encoder.layers)
+        encoder.scale = file["encoder"]["scale"]
+        encoder.motion = file["encoder"]["motion"]
     else:
         inputs = {name: file["encoder"][name] for name in ("per_frame", "scale", "motion")}
         centre = file["weights"]["encoder.centre"].tolist()
