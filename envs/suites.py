@@ -48,6 +48,7 @@ class Suite:
     scripted_driver: Callable[[Env, float], int] | None = None
     add_camera: Callable[..., atari.Camera] | None = None  # if one game can show several views at once
     recolour: Callable[[np.ndarray, str, str], np.ndarray] | None = None
+    playfield: Callable[[str], tuple[float, float]] = lambda env_id: (0, 1)  # what `crop` keeps of a screen's height
     num_anchors: int = 8000  # how many a stitch records for itself
     is_centred: bool = False  # whether encoders that stack its frames subtract their visual's `usual_colour`
     unforgiving: bool = True  # whether one wrong action can lose an episode
@@ -95,6 +96,11 @@ def atari_task(task: str) -> str:
     return "standard"
 
 
+def atari_playfield(env_id: str) -> tuple[float, float]:
+    rows = atari.PLAYFIELDS.get(atari.short_name(env_id))
+    return (rows.start / 210, rows.stop / 210) if rows else (0, 1)
+
+
 ATARI = Suite(
     name="atari",
     trainer="ppo_atari.py",
@@ -114,6 +120,7 @@ ATARI = Suite(
     endless=True,
     has_one_start=True,
     add_camera=atari.add_camera,
+    playfield=atari_playfield,
     is_centred=True,
 )
 
