@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from envs.atari import Camera, short_name
 from envs.atari.backgrounds import OWN_BACKGROUNDS, picture_id
+from envs.atari.shrinker import Grey
 from envs.changes import CHANGES, Changed, Greyed
 from envs.files import from_hint, to_hint
 from envs.files.fingerprints import fingerprint, module_code
@@ -53,7 +54,7 @@ class Setup:
     sticky_actions: float = 0.0
     noop_max: int = 30
     background: str | None = None
-    grey: bool = False
+    grey: Grey = False
     picture: str | None = None  # the hash of what a visual that is a path must hold
 
     def __post_init__(self) -> None:

@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
+from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv
 
 import envs
 from envs.atari import game_id, is_game
@@ -187,6 +188,22 @@ def test_gymnasiums_preprocessing_sees_the_new_background(grey):
     ours, theirs = frame(envs.NaturalBackground(raw("Pong"), "green")), frame(raw("Pong"))
     assert ours[40, 30].tolist() == (150 if grey else [0, 255, 0])
     assert np.array_equal(ours[-3:], theirs[-3:]), "the wall"
+
+
+def test_a_frame_that_turns_grey_last_is_cleanrl_s():
+    setup = envs.Setup("Boxing", "plain", frame_skip=4, max_pool=True, noop_max=0, grey="last")
+    ours = setup.make()
+    second_view = setup.add_camera_to(ours)
+    theirs = gym.wrappers.ResizeObservation(MaxAndSkipEnv(raw("Boxing")), (84, 84))
+    ours.reset(seed=0)
+    theirs.reset(seed=0)
+    theirs.step(0)  # the serve
+    theirs.step(1)
+    for action in np.random.default_rng(0).integers(18, size=30):
+        expected = cv2.cvtColor(theirs.step(action)[0], cv2.COLOR_RGB2GRAY)
+        assert np.array_equal(ours.step(action)[0][-1, ..., 0], expected)
+        assert np.array_equal(second_view.observation[-1, ..., 0], expected)
+    assert setup.view != setup.under(grey=True).view
 
 
 def test_a_background_over_preprocessed_frames_is_refused():

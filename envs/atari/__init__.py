@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from envs.atari.backgrounds import NaturalBackground
-from envs.atari.shrinker import Shrinker
+from envs.atari.shrinker import Grey, Shrinker
 from envs.names import Refusal
 
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
@@ -61,7 +61,7 @@ class Camera:
     """One view of a game: its screen over a background, pooled, cropped, shrunk and stacked."""
 
     def __init__(
-        self, screen: NaturalBackground, size: int, frame_stack: int, crop: bool, max_pool: bool, grey: bool
+        self, screen: NaturalBackground, size: int, frame_stack: int, crop: bool, max_pool: bool, grey: Grey
     ) -> None:
         game: Any = screen.unwrapped
         rows = PLAYFIELDS[game._game] if crop and game._game in PLAYFIELDS else slice(None)
@@ -101,7 +101,7 @@ class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.RecordC
         crop: bool,
         max_pool: bool,
         noop_max: int,
-        grey: bool = False,
+        grey: Grey = False,
     ) -> None:
         gym.utils.RecordConstructorArgs.__init__(
             self,
@@ -209,7 +209,7 @@ def make_atari(
     noop_max: int = 30,
     background: str | None = None,
     max_frames: int = MAX_FRAMES,
-    grey: bool = False,
+    grey: Grey = False,
 ) -> gym.Env[np.ndarray, Any]:
     """An Atari game under a visual. An episode is a whole game with raw rewards, truncated at `max_frames`.
 

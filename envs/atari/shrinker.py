@@ -2,6 +2,7 @@
 
 import math
 import struct
+from typing import Literal
 
 import cv2
 import numpy as np
@@ -9,12 +10,14 @@ import numpy as np
 from envs.atari.backgrounds import NaturalBackground
 
 MAX_BANDS = 2000  # about 3 MB for each environment
+# A screen turns grey before it is shrunk, as in Stable-Baselines3, or "last", as in CleanRL. Their frames differ.
+Grey = bool | Literal["last"]
 
 
 class Shrinker:
     """Most rows of a screen have been seen before. So on a background of one colour, only new bands are shrunk."""
 
-    def __init__(self, env: NaturalBackground, rows: slice, size: int, grey: bool = False) -> None:
+    def __init__(self, env: NaturalBackground, rows: slice, size: int, grey: Grey = False) -> None:
         self.env = env
         self.rows = rows
         self.size = size
@@ -28,7 +31,9 @@ class Shrinker:
         self.palette = np.zeros(256, np.int32)  # RGBA for each of the emulator's indices; 0 until it has been seen
 
     def shrink(self, screen: np.ndarray) -> np.ndarray:
-        if self.grey:  # in the order that Stable-Baselines3 and CleanRL keep, whose agents expect that very frame
+        if self.grey == "last":
+            return cv2.cvtColor(self.shrink_rows(screen[self.rows]), cv2.COLOR_RGB2GRAY)[..., None]
+        if self.grey:
             levels = cv2.cvtColor(screen[self.rows], cv2.COLOR_RGB2GRAY)
             return cv2.resize(levels, (self.size, self.size), interpolation=cv2.INTER_AREA)[..., None]
         return self.shrink_rows(screen[self.rows])
