@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import struct
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -117,6 +119,42 @@ def test_a_half_copied_file_is_refused_by_name(name, part, capfd):
 def test_a_video_whose_sound_runs_on_is_whole(name):
     clip(name, NOISE, "libx264", sound_seconds=3)
     assert len(colours(name)) == 30
+
+
+def browser_recording(name, sized):
+    """Frames at uneven times, with no frame rate. A recorder that streams cannot go back to fill in its sizes."""
+    times = np.random.default_rng(0).integers(17, 70, len(NOISE)).cumsum()
+    with av.open(name, "w") as container:
+        stream = container.add_stream("libvpx", 1000, width=64, height=48)
+        for pixels, time in zip(NOISE, times, strict=True):
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+            frame.pts = int(time)
+            frame.time_base = Fraction(1, 1000)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    content = bytearray(Path(name).read_bytes())
+
+    def overwrite(element, offset, new):
+        start = content.index(bytes.fromhex(element)) + offset
+        content[start : start + len(new)] = new
+
+    overwrite("23e38383", 0, bytes.fromhex("ec850000000000"))  # padding in place of the frame rate
+    overwrite("448988", 3, struct.pack(">d", times[-1] + 900))  # the duration: the last frame is held
+    if not sized:
+        overwrite("18538067", 4, bytes.fromhex("01ffffffffffffff"))
+    Path(name).write_bytes(content)
+    return content
+
+
+@pytest.mark.parametrize("sized", [True, False])
+def test_a_browser_s_recording_is_whole_until_it_is_cut(sized):
+    content = browser_recording("a.webm", sized)
+    assert [len(frames) for frames in backgrounds.load_clips("a.webm")] == [30]
+    half = content[: len(content) // 2]
+    for damaged in (half, half.ljust(len(content), b"\0")):  # a download may reserve its room first
+        Path("a.webm").write_bytes(damaged)
+        with pytest.raises(envs.Refusal, match=r"cut short|damaged"):
+            colours("a.webm")
 
 
 def test_a_playlist_does_not_reach_other_files():

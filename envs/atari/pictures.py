@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence
@@ -18,6 +18,7 @@ from envs.names import Refusal
 
 NOT_ANIMATIONS = ("MPO", "PSD", "TIFF")  # their further frames are previews, layers and pages
 SETTLED_SECONDS = 2  # the coarsest clock that a file system keeps
+MATROSKA_SEGMENT = 0x8538067  # the element that holds all of a video
 Fact = TypeVar("Fact")
 
 
@@ -136,8 +137,39 @@ def video_frames(path: Path) -> Iterator[np.ndarray]:
                 pixels = frame.to_ndarray(format="bgr24", interpolation="BICUBIC")[..., ::-1]
                 yield np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
         # FFmpeg stops without an error where a half-copied file does.
-        if not shown or seconds < stated_seconds(container, stream) - 2 / (stream.guessed_rate or 25):
+        ends_early = seconds < stated_seconds(container, stream) - 2 / (stream.guessed_rate or 25)
+        if ends_early and "matroska" in container.format.name:  # a browser does not say how long its last frame lasts
+            ends_early = not is_whole_matroska(path)
+        if ends_early or not shown:
             raise ValueError("it is cut short")
+
+
+def matroska_number(file: BinaryIO) -> int | None:
+    """The first bit that is set tells how many bytes it has. A size of all ones, which is None, was never filled in."""
+    first = file.read(1)
+    width = 9 - int.from_bytes(first).bit_length()
+    content = first + file.read(width - 1)
+    if width > 8 or len(content) < width:
+        raise ValueError("it is damaged or cut short")
+    ones = 2 ** (7 * width) - 1
+    number = int.from_bytes(content) & ones
+    return None if number == ones else number
+
+
+def is_whole_matroska(path: Path) -> bool:
+    """Whether the file's elements, each of which states its size, end where it does."""
+    length = path.stat().st_size
+    with path.open("rb") as file:
+        while file.tell() < length:
+            element = matroska_number(file)
+            size = matroska_number(file)
+            if size is None:  # its parts follow, with sizes of their own
+                continue
+            if file.tell() + size > length:
+                return False
+            if element != MATROSKA_SEGMENT:
+                file.seek(size, os.SEEK_CUR)
+    return True
 
 
 def stated_seconds(container: Any, stream: Any) -> float:
