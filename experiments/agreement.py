@@ -18,7 +18,10 @@ import collect_anchors
 import stitch_eval
 from envs import Refusal, read_scores
 from experiments.launchers import ROOT
-from tools import compare
+from tools import plots
+from tools.curves import Curve, number
+from tools.outputs import write_outputs
+from tools.summaries import grouped
 
 COUNTS = (16, 64, 256, 1024, 3136, 8000)
 METHODS = ("svd", "ridge", "kernel", "tuned")
@@ -58,33 +61,31 @@ def measure(game: str, out: Path) -> None:
 
 def read_maps(path: Path) -> list[Map]:
     def cell(row: dict[str, str]) -> tuple[str, str, bool, int]:
-        count = compare.number(row["num_anchors"], f"a num_anchors in {path}")
+        count = number(row["num_anchors"], f"a num_anchors in {path}")
         return row["env_id"], row["method"], not row["encoder"].startswith("untrained:"), int(count)
 
     maps = []
     played = [row for row in read_scores(path) if row["method"] in METHODS and row["episode_seed"]]
-    for rows in compare.grouped(played, cell):
+    for rows in grouped(played, cell):
         latest = {row["episode_seed"]: float(row["score"]) for row in rows}
-        agreement, cka = (
-            compare.number(rows[-1][name], f"an {name} in {path}") for name in ("action_agreement", "cka")
-        )
+        agreement, cka = (number(rows[-1][name], f"an {name} in {path}") for name in ("action_agreement", "cka"))
         maps.append(Map(*cell(rows[-1]), agreement, cka, list(latest.values())))
     return sorted(maps)
 
 
 def draw(games: list[list[Map]]) -> Any:
-    figure = compare.new_figure(11, 2.9 * len(games) + 0.7)
+    figure = plots.new_figure(11, 2.9 * len(games) + 0.7)
     grid = figure.subplots(len(games), len(METHODS), squeeze=False, sharex=True, sharey="row")
     for axes, maps in zip(grid, games, strict=True):
         for ax, method in zip(axes, METHODS, strict=True):
             for is_trained, colour in ((True, "C0"), (False, "C1")):
                 line = [one for one in maps if (one.method, one.is_trained) == (method, is_trained)]
                 episodes = zip(*(one.scores for one in line), strict=False)
-                curves: list[compare.Curve] = [
+                curves: list[Curve] = [
                     {one.num_anchors: score for one, score in zip(line, scores, strict=True)} for scores in episodes
                 ]
                 if curves:
-                    compare.draw_curve(ax, curves, color=colour, marker="o", markersize=3)
+                    plots.draw_curve(ax, curves, color=colour, marker="o", markersize=3)
             ax.set(title=method, xscale="log")
             ax.set_xticks(COUNTS, [f"{count:,}" for count in COUNTS], rotation=45)
             ax.minorticks_off()
@@ -103,13 +104,13 @@ def experiment(args: Args) -> None:
     maps = read_maps(args.scores) if args.scores.exists() else []
     if not maps:
         raise Refusal(f"there are no scores of maps at {args.scores}: leave out --plot-only")
-    games = compare.grouped(maps, lambda one: one.env_id)
+    games = grouped(maps, lambda one: one.env_id)
     for maps in games:
         scores = [mean(one.scores) for one in maps]
         agreement = spearmanr(scores, [one.agreement for one in maps]).statistic
         cka = spearmanr(scores, [one.cka for one in maps]).statistic
         print(f"{maps[0].env_id}: rank correlation with the score: agreement {agreement:.2f}, CKA {cka:.2f}")
-    compare.write_outputs({args.figure: compare.picture(draw(games), dpi=90)})
+    write_outputs({args.figure: plots.picture(draw(games), dpi=90)})
     print(f"Wrote {args.figure}")
 
 

@@ -20,7 +20,8 @@ import stitch_eval
 from envs.carracing import look
 from experiments.launchers import ROOT
 from stitch_eval import Player, load_agent, stitch
-from tools import compare
+from tools import plots
+from tools.outputs import write_outputs
 
 
 @dataclass
@@ -58,7 +59,7 @@ def drive(agent: Player, seed: int, replay: Lap | None = None) -> Lap:
 
 
 def paths(agents: dict[str, Player], seed: int) -> Any:
-    figure = compare.new_figure(9, 2.9)
+    figure = plots.new_figure(9, 2.9)
     for ax, (title, agent) in zip(figure.subplots(1, 2), agents.items(), strict=True):
         lap = drive(agent, seed)
         ax.add_collection(PolyCollection(lap.road, color="0.4"))
@@ -90,7 +91,7 @@ def similarities(green: Player, red: Player, anchors: envs.Anchors, seed: int) -
         features["absolute"].append(latents)
         features["relative"].append(relative(latents, anchor_latents))
 
-    figure = compare.new_figure(10, 6.6)
+    figure = plots.new_figure(10, 6.6)
     top, bottom = figure.subfigures(2, height_ratios=(2.6, 1))
     for ax, title in zip(top.subplots(1, 2), features, strict=True):
         matrix = cosines(*features[title])
@@ -122,7 +123,7 @@ def experiment(args: Args) -> None:
         stitched = stitch(red, green, anchors)
         agents = {"green controller, its own encoder": green, "the same controller, the red encoder": stitched}
         figures = {"paths": paths(agents, args.track), "similarities": similarities(green, red, anchors, args.track)}
-    compare.write_outputs({args.out / f"{name}.png": compare.picture(one, dpi=80) for name, one in figures.items()})
+    write_outputs({args.out / f"{name}.png": plots.picture(one, dpi=80) for name, one in figures.items()})
     print(f"Wrote paths.png and similarities.png in {args.out}")
 
 

@@ -12,16 +12,9 @@ from tqdm import tqdm
 
 from envs import Refusal, files
 from experiments.jobs import OWN_SCORES, SCORES, Job, Scoring, Training
-from experiments.upgrade import TIMES, Row, is_old, upgrade
-from tools.compare import METRICS, VISUALS, Curve, number, read_curves, score_rows, smoothed
-
-
-def read_rows(path: Path, *columns: str) -> list[Row]:
-    reader = csv.DictReader(path.read_text(encoding="utf-8-sig", errors="replace").splitlines(), restval="")
-    if not set(columns) <= set(reader.fieldnames or columns):
-        raise Refusal(f"{path} lacks the columns {', '.join(columns)} between commas: save it as it was written")
-    rows = [{name: cell.strip() for name, cell in row.items() if name} for row in reader]
-    return [row for row in rows if any(row.values())]
+from experiments.upgrade import TIMES, is_old, upgrade
+from tools.curves import METRICS, Curve, Row, number, read_curves, read_rows, smoothed
+from tools.score_rows import VISUALS, score_rows
 
 
 def read_table(path: Path) -> list[Row]:

@@ -24,8 +24,10 @@ from envs import Refusal, files
 from envs.names import plain_name
 from experiments.results import Game, Grid, Key, read_games
 from experiments.study import HEADS
-from tools import compare
-from tools.compare import Summary, markdown_table, markdown_text
+from tools import plots
+from tools.outputs import write_outputs
+from tools.summaries import Summary, grouped
+from tools.tables import markdown_table, markdown_text, number_style
 
 BEGIN = "<!-- experiments/report.py writes from here -->"
 END = "<!-- to here -->"
@@ -63,7 +65,7 @@ class Page:
     def picture(self, figure: Any, name: str, description: str) -> str:
         stem = plain_name("".join(letter if letter.isalnum() else " " for letter in name))
         path = self.path.parent / "img" / f"{self.path.stem}_{stem}.png"
-        self.pictures[path] = compare.picture(figure, dpi=90)
+        self.pictures[path] = plots.picture(figure, dpi=90)
         return f"![{markdown_text(description)}](img/{quote(path.name)})\n"
 
     def write(self) -> None:
@@ -76,9 +78,7 @@ class Page:
 
 
 def figure_style(grids: list[Grid]) -> str:
-    """Whole numbers, but for a game whose scores are all small."""
-    largest = max(abs(score) for grid in grids for cell in grid.cells.values() for score in cell.values())
-    return "z.0f" if largest >= 10 else "z.2f"
+    return number_style([score for grid in grids for cell in grid.cells.values() for score in cell.values()], 0)
 
 
 def with_spread(one: Summary, style: str) -> str:
@@ -132,7 +132,7 @@ def headline_tables(games: list[Game]) -> Iterator[str]:
                 for grid in grids
             }
     names = [name for name in columns if columns[name]]
-    for alike in compare.grouped(names, lambda name: sorted(columns[name].keys() - set(CANDIDATES))):
+    for alike in grouped(names, lambda name: sorted(columns[name].keys() - set(CANDIDATES))):
         titles = [title for title in columns[alike[0]] if all(title in columns[name] for name in alike)]
         rows = [[title, *(columns[name][title] for name in alike)] for title in titles]
         yield markdown_table([["mean score (the paper's)", *alike], *rows])
@@ -176,7 +176,7 @@ def time_saved(game: Game) -> Iterator[str]:
 def panels(count: int, columns: int, width: float, height: float, **options: Any) -> tuple[Any, list[Any]]:
     columns = min(count, columns)
     rows = -(-count // columns)
-    figure = compare.new_figure(max(width * columns, 7), height * rows + 0.5)
+    figure = plots.new_figure(max(width * columns, 7), height * rows + 0.5)
     axes = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
     for unused in axes[count:]:
         unused.remove()
@@ -194,10 +194,10 @@ def headline_figure(games: list[Game]) -> Any:
             theirs = grid.papers_means()
             summaries.append(grid.summary())
             if theirs:
-                compare.draw_bars(ax, [place - 0.2], summaries[-1:], height=0.4, color="C0")
+                plots.draw_bars(ax, [place - 0.2], summaries[-1:], height=0.4, color="C0")
                 ax.barh(place + 0.2, mean(theirs), height=0.4, color="C1")
             else:
-                compare.draw_bars(ax, [place], summaries[-1:], height=0.4, color="C0")
+                plots.draw_bars(ax, [place], summaries[-1:], height=0.4, color="C0")
         ax.set_yticks(range(len(grids)), [grid.title for grid in grids])
         ax.axvline(0, color="0.3", linewidth=0.6)
         ax.set(title=f"{game.title}, {actions}", xlabel="score")
@@ -205,7 +205,7 @@ def headline_figure(games: list[Game]) -> Any:
     handles = [Patch(color="C0", label="ours")]
     if any(game.paper for game in games):
         handles.append(Patch(color="C1", label="the paper"))
-    title = f"Whiskers: {compare.caption(summaries)}"
+    title = f"Whiskers: {plots.caption(summaries)}"
     figure.legend(handles=handles, loc="outside lower center", ncols=2, title=title, frameon=False)
     return figure
 
@@ -234,7 +234,7 @@ def heat_maps(grids: list[Grid], order: list[str], style: str) -> Any:
 
 def training_curves(game: Game) -> Any:
     curves = {job: game.ledger.curves(job) for job in game.trainings}
-    variations = compare.grouped([job for job in curves if curves[job]["eval/score"]], lambda job: job.variation.name)
+    variations = grouped([job for job in curves if curves[job]["eval/score"]], lambda job: job.variation.name)
     if not variations:
         return None
     figure, axes = panels(len(variations), 4, 3, 2.6, sharey=True)
@@ -247,12 +247,12 @@ def training_curves(game: Game) -> Any:
                 ax.plot(list(returns), list(returns.values()), color=f"C{index}", linewidth=0.5, alpha=0.4)
             if runs:
                 scores = [run["eval/score"] for run in runs]
-                lines[f"{head} head"] = compare.draw_curve(ax, scores, color=f"C{index}", marker="o", markersize=3)
+                lines[f"{head} head"] = plots.draw_curve(ax, scores, color=f"C{index}", marker="o", markersize=3)
                 summaries.append(Summary(0, 0, 0, len(runs)))
         ax.set(title=jobs[0].variation.name, xlabel="steps")
         ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     figure.supylabel("score")
-    title = f"Dots: validation scores. Thin lines: training returns.\nBands: {compare.caption(summaries)}."
+    title = f"Dots: validation scores. Thin lines: training returns.\nBands: {plots.caption(summaries)}."
     figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=2, title=title, frameon=False)
     return figure
 
@@ -373,7 +373,7 @@ def experiment(args: Args) -> None:
         pages = [Page(Path("docs/results.md"), "Results"), Page(Path("docs/appendix.md"), "Appendix: every table")]
         add_headline(pages[0], games)
         add_sections(pages[1], games)
-    compare.write_outputs({path: content for page in pages for path, content in page.pictures.items()})
+    write_outputs({path: content for page in pages for path, content in page.pictures.items()})
     for page in pages:
         page.write()
 

@@ -11,9 +11,10 @@ from envs import Refusal
 from envs.names import plain_name
 from experiments.jobs import Job, Plan, Scoring, Training
 from experiments.launchers import ROOT
-from experiments.ledger import Ledger, read_code, read_rows
+from experiments.ledger import Ledger, read_code
 from experiments.study import HEADS, Study, Variation, read_study
-from tools.compare import Summary, summarise
+from tools.curves import read_rows
+from tools.summaries import Summary, summarise
 
 Key = tuple[str, str]  # a row and a column
 

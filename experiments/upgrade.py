@@ -10,8 +10,8 @@ from pathlib import Path
 from envs import Refusal
 from experiments.jobs import OWN_SCORES, SCORES, Job, Plan, Scoring
 from experiments.study import Study, options, read_study
+from tools.curves import Row
 
-Row = dict[str, str]
 TIMES = "times.csv"
 OLD_FINGERPRINT_LENGTH = 13
 

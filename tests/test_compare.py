@@ -7,7 +7,11 @@ from pathlib import Path
 import pytest
 from conftest import PRETRAINED, ROOT, call, refusal, rows
 
-from tools import compare
+from tools import compare, plots
+from tools.arms import Arm
+from tools.curves import smoothed
+from tools.outputs import MARK
+from tools.summaries import summarise
 
 HEADER = (ROOT / "results/carracing/scores.csv").read_text().partition("\n")[0].split(",")
 
@@ -23,10 +27,23 @@ def make_run(name, seed, scores, finished=True, **settings):
     (folder / ("agent.pt" if finished else "checkpoint.pt")).touch()
 
 
+def trained(encoder=(), **both):
+    """The columns that say what trained each half."""
+    flags = {"script": "base", "code": "h1", "size": 48, "head": "absolute", "task": "standard"} | both
+    return {"encoder_training": json.dumps(flags | dict(encoder)), "controller_training": json.dumps(flags)}
+
+
+def earlier(name, seed, score, **columns):
+    """A whole agent's episode, from a release whose rows did not say what trained it."""
+    agent = {"encoder": name, "controller": name, "controller_seed": seed}
+    return episodes(seed, [score], encoder_training="", controller_training="", **agent, **columns)
+
+
 def episodes(seed, scores, **columns):
     pair = {"encoder": f"runs/red_{seed}", "controller": f"runs/green_{seed}", "env_id": "CarRacing-v3"}
     pair |= {"encoder_seed": seed, "controller_seed": 10 + seed, "method": "svd", "default": 0, "num_anchors": 50}
     pair |= {"encoder_visual": "red", "play_visual": "red", "controller_visual": "green", "length": 9, "capped": 0}
+    pair |= trained()
     return [pair | {"episode_seed": index, "score": score} | columns for index, score in enumerate(scores, 1)]
 
 
@@ -43,11 +60,15 @@ def arms(monkeypatch):
     """The table for some paths, without the second that drawing takes."""
 
     def table(*paths):
-        monkeypatch.setattr(compare, "picture", lambda *_: compare.MARK.encode())
+        monkeypatch.setattr(plots, "picture", lambda *_: MARK.encode())
         call(compare, *paths, "--out", "out")
         return {row["arm"]: row for row in rows("out/table.csv")}
 
     return table
+
+
+def means(table):
+    return {name: row["mean"] for name, row in table.items()}
 
 
 def figures(row):
@@ -56,11 +77,12 @@ def figures(row):
 
 def test_four_seeds_give_an_interval_and_fewer_their_range():
     # The deviation is 2.582, and Student's t for three degrees of freedom is 3.182.
-    assert compare.summarise([2, 4, 6, 8]) == pytest.approx((5, 5 - 4.108, 5 + 4.108, 4), abs=1e-3)
-    assert compare.summarise([2, 4, 9]) == (5, 2, 9, 3)
-    assert [compare.summarise([1] * count).spread for count in (1, 3, 4)] == ["one seed", "range", "95% interval"]
+    assert summarise([2, 4, 6, 8]) == pytest.approx((5, 5 - 4.108, 5 + 4.108, 4), abs=1e-3)
+    assert summarise([2, 4, 9]) == (5, 2, 9, 3)
+    assert [summarise([1] * count).spread for count in (1, 3, 4)] == ["one seed", "range", "95% interval"]
 
 
+@pytest.mark.slow
 def test_an_idea_and_its_baseline_give_every_file(capsys):
     for seed in (1, 2):
         make_run(f"base_{seed}", seed, [0, 5, 10 * seed], device=f"cuda:{seed}")
@@ -104,8 +126,8 @@ def test_unfinished_runs_are_never_averaged_with_finished_ones(arms):
 
 
 def test_a_band_ends_with_the_shortest_run():
-    ax = compare.new_figure(1, 1).subplots()
-    solid = compare.draw_curve(ax, [{0: 0, 10: 10, 20: 40}, {0: 2, 5: 3, 10: 20}], color="C0")
+    ax = plots.new_figure(1, 1).subplots()
+    solid = plots.draw_curve(ax, [{0: 0, 10: 10, 20: 40}, {0: 2, 5: 3, 10: 20}], color="C0")
     assert solid.get_xydata().tolist() == [[0, 1], [5, 4], [10, 15]]
     assert ax.lines[0].get_xydata().tolist()[-1] == [20, 40]
     assert ax.collections[0].get_paths()[0].get_extents().extents.tolist() == [0, 0, 10, 20]
@@ -113,7 +135,7 @@ def test_a_band_ends_with_the_shortest_run():
 
 def test_the_last_episode_is_smoothed_with_its_neighbours():
     last = 3_889_152  # last / (last / 50) rounds to just over 50
-    assert compare.smoothed({1: 7, last - 1: 10, last: 30}, last) == {1: 7, last: 20}
+    assert smoothed({1: 7, last - 1: 10, last: 30}, last) == {1: 7, last: 20}
 
 
 def test_runs_whose_config_names_no_script_and_that_have_no_curve(arms):
@@ -148,38 +170,135 @@ def test_estimated_pairs_are_always_named(arms):
 
 def test_scores_from_before_and_after_an_edit_stay_apart(arms):
     write_scores(episodes(1, [10, 20], agent_hash="ha"), episodes(1, [50, 60], agent_hash="hb"))
-    assert {name: row["mean"] for name, row in arms("scores.csv").items()} == {"version=1": "15", "version=2": "55"}
+    assert means(arms("scores.csv")) == {"version=1": "15", "version=2": "55"}
 
 
 def test_other_episodes_are_pooled_only_for_the_same_agent_and_purpose(arms):
     played = [(1, 10, "ha"), (2, 20, "ha"), (100_000, 70, "ha"), (3, 90, "hb")]
     write_scores(*(episodes(1, [score], episode_seed=seed, agent_hash=agent) for seed, score, agent in played))
-    assert {name: row["mean"] for name, row in arms("scores.csv").items()} == {
+    assert means(arms("scores.csv")) == {
         "episodes=reported, version=1": "15",
         "episodes=reported, version=2": "90",
         "episodes=validation, version=1": "70",
     }
 
 
-def test_scores_take_their_training_flags_from_the_run_folders(arms):
-    for seed, rate in ((1, 0.001), (2, 0.001), (3, 0.01)):
-        make_run(f"red_{seed}", seed, [0], learning_rate=rate)
-        make_run(f"green_{seed}", 10 + seed, [0], learning_rate=rate)
-    write_scores(*(episodes(seed, [seed]) for seed in (1, 2, 3)))
-    means = {name: row["mean"] for name, row in arms("scores.csv").items()}
-    assert means == {"learning_rate=0.001": "1.5", "learning_rate=0.01": "3"}
+def test_a_seed_is_never_pooled_with_a_version_that_may_not_be_its_own(arms):
+    write_scores(episodes(1, [10], agent_hash="ha"), episodes(1, [50], agent_hash="hb"), episodes(2, [60]))
+    assert sorted(means(arms("scores.csv")).values()) == ["10", "50", "60"]
+
+
+def test_an_edited_env_is_another_arm(arms):
+    write_scores(episodes(1, [1], env_code="hold"), *(episodes(seed, [10 * seed], env_code="hnew") for seed in (1, 2)))
+    assert means(arms("scores.csv")) == {"env_code=hold": "1", "env_code=hnew": "15"}
+    write_scores(episodes(1, [1], env_code="hold"), episodes(1, [10], env_code="hnew", method="ridge"))
+    assert list(arms("scores.csv")) == ["method=svd, env_code=hold", "method=ridge, env_code=hnew"]
+
+
+def test_ignoring_a_visual_pools_its_envs_too(arms):
+    blue = episodes(2, [20], encoder_visual="blue", play_visual="blue", env_code="hblue")
+    write_scores(episodes(1, [10], env_code="hred"), blue)
+    assert list(arms("scores.csv")) == ["encoder_visual=red", "encoder_visual=blue"]
+    assert means(arms("scores.csv", "--ignore", "encoder_visual")) == {"svd": "15"}
+
+
+def test_rows_bear_their_own_training_whatever_their_folders_hold(arms):
+    make_run("red_1", 1, [0], learning_rate=0.5)
+    rates = ((1, 0.001), (2, 0.001), (1, 0.01))
+    write_scores(*(episodes(seed, [score], **trained(learning_rate=rate)) for score, (seed, rate) in enumerate(rates)))
+    assert means(arms("scores.csv")) == {"learning_rate=0.001": "0.5", "learning_rate=0.01": "2"}
+    assert figures(arms("scores.csv", "--ignore", "learning_rate")["svd"])[:2] == (3, 1)
+
+
+def test_a_table_is_the_same_from_any_folder(arms, monkeypatch):
+    forest = {"encoder_visual": "./art/forest.png", "play_visual": "./art/forest.png"}
+    write_scores(episodes(1, [10], **trained(size=48)), episodes(2, [20], **trained(size=64), **forest))
+    table = arms("scores.csv")
+    assert list(table) == ["encoder_visual=red, size=48", "encoder_visual=./forest.png, size=64"]
+    monkeypatch.chdir("out")
+    assert arms("../scores.csv") == table
+
+
+def test_saved_stitches_are_told_apart_by_their_maps(arms):
+    maps = [{"stitched": {"method": "ridge", "num_anchors": count}} for count in (50, 400)]
+    write_scores(*(episodes(seed, [seed], **trained(encoder=one)) for seed, one in enumerate(maps)))
+    assert list(arms("scores.csv")) == ["encoder_stitched_num_anchors=50", "encoder_stitched_num_anchors=400"]
+
+
+def test_what_an_agent_trained_with_never_hides_what_it_played_with(arms):
+    played = [(0.25, 0.25), (0.0, 0.25), (0.0, 0.5)]
+    write_scores(*(episodes(1, [1], **trained(sticky_actions=was), sticky_actions=now) for was, now in played))
+    assert len(arms("scores.csv")) == 3
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "count"),
+    [
+        ("runs/idea_1", "runs/idea_2", 1),
+        ("runs/seed1/idea", "runs/seed2/idea", 1),
+        ("idea_s01.pt", "idea_s02.pt", 1),
+        ("arms/size48", "arms/size64", 2),
+        ("anchors_50", "anchors_400", 2),
+        ("layers1", "layers2", 2),
+        ("one/run_1", "other/run_2", 2),
+        ("runs/ppo_gym_plain_absolute_s1_0a1b2c3d", "runs/ppo_gym_plain_absolute_s2_4e5f6a7b", 2),
+    ],
+)
+def test_earlier_rows_are_one_arm_only_if_their_paths_differ_in_the_seed_alone(arms, first, second, count):
+    write_scores(earlier(first, 1, 10), earlier(second, 2, 20))
+    assert len(arms("scores.csv")) == count
+    assert means(arms("scores.csv", "--ignore", "name", "init_from")) == {"svd": "15"}
+
+
+def test_earlier_rows_of_a_study_are_pooled_over_its_replicates(arms):
+    write_scores(earlier("runs/s/red_absolute_1", 101, 10), earlier("runs/s/red_absolute_2", 201, 20))
+    assert means(arms("scores.csv")) == {"svd": "15"}
+
+
+def test_earlier_rows_keep_their_envs_apart_and_borrow_no_flags(arms):
+    make_run("a_1", 1, [0], learning_rate=0.5)
+    write_scores(earlier("runs/a_1", 1, 10, env_hash="hold"), earlier("runs/a_2", 2, 20, env_hash="hnew"))
+    assert means(arms("scores.csv")) == {"env_hash=hold": "10", "env_hash=hnew": "20"}
+
+
+def test_a_damaged_training_cell_is_refused():
+    write_scores(episodes(1, [1], encoder_training='{"size":4'))
+    assert "encoder_training" in refusal(compare, "scores.csv")
+
+
+def test_runs_that_differ_in_an_ignored_setting_both_count(arms):
+    make_run("a", 1, [10], init_from="one")
+    make_run("b", 1, [20], init_from="other", resume="runs/b")
+    assert figures(arms("runs", "runs/a", "--ignore", "init_from")["base"])[:2] == (2, 15)
+    assert "nearest are init_from" in refusal(compare, "runs", "--ignore", "init_form")
+
+
+def test_tiny_scores_show_beside_another_games_large_ones(arms):
+    write_scores(episodes(1, [1e-4, 2e-4]), episodes(2, [3e-4]), episodes(1, [900], env_id="Other-v0"))
+    arms("scores.csv")
+    assert "| 0.000225 | range 0.00015 to 0.0003 |" in Path("out/table.md").read_text()
+    assert "| 900.0 |" in Path("out/table.md").read_text()
+
+
+@pytest.mark.parametrize("separator", [", ", ";", "\t"])
+def test_metrics_are_read_however_they_were_saved(arms, separator):
+    make_run("a", 1, [10, 20, 30])
+    table = arms("runs")
+    metrics = Path("runs/a/metrics.csv")
+    metrics.write_text(metrics.read_text().replace(",", separator), "utf-8-sig", newline="\r\n")
+    assert arms("runs") == table
 
 
 def test_a_default_that_differs_between_seeds_is_one_arm(arms):
     write_scores(episodes(1, [10], method="ridge", default=1), episodes(2, [20], method="kernel", default=1))
-    assert {name: row["mean"] for name, row in arms("scores.csv").items()} == {"default": "15"}
+    assert means(arms("scores.csv")) == {"default": "15"}
 
 
-def test_names_stay_text_in_every_format():
+def test_names_stay_text_in_every_format(arms):
     name = r"=a|b_c $x$ 5% \input{y} <i>"
     make_run("a", 1, [1], script=name)
-    call(compare, "runs", "--out", "out")
-    assert rows("out/table.csv")[0]["arm"] == f"'{name}"
+    assert list(arms("runs")) == [f"'{name}"]
+    plots.bars_figure([Arm({}, "", summarise([1]), name="$x_$")]).draw_without_rendering()  # as mathematics, it fails
     assert r"| =a\|b_c \$x\$ 5% \\input{y} \<i\> |" in Path("out/table.md").read_text()
     assert r"=a\textbar{}b\_c \$x\$ 5\% \textbackslash{}input\{y\} \textless{}i" in Path("out/table.tex").read_text()
 

@@ -12,13 +12,15 @@ from conftest import ROOT, call, refusal, rows
 from experiments import report
 from experiments.results import read_games, same_visual
 from experiments.upgrade import choose_default
-from tools import compare
+from tools import plots
+from tools.outputs import MARK
+from tools.summaries import summarise
 
 
 @pytest.fixture
 def quickly(monkeypatch):
     """Rendering the figures is most of a report's time."""
-    monkeypatch.setattr(compare, "picture", lambda *_, **__: compare.MARK.encode())
+    monkeypatch.setattr(plots, "picture", lambda *_, **__: MARK.encode())
 
 
 @pytest.fixture
@@ -97,7 +99,7 @@ def test_folders_of_one_name_keep_their_own_pictures_and_columns():
 
 
 def test_two_replicates_give_a_range_that_is_called_so():
-    assert report.with_spread(compare.summarise([-12, -10]), "z.0f") == "-11, range -12 to -10"
+    assert report.with_spread(summarise([-12, -10]), "z.0f") == "-11, range -12 to -10"
 
 
 @pytest.mark.parametrize("options", [{"delimiter": ";"}, {"delimiter": "\t"}, {"encoding": "utf-8-sig"}])

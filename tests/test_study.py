@@ -20,7 +20,7 @@ from experiments.jobs import Plan, Scoring
 from experiments.ledger import Ledger
 from experiments.results import read_games
 from experiments.study import read_study
-from tools.compare import INCIDENTAL
+from tools.run_arms import INCIDENTAL
 
 STUDIES = ROOT / "experiments/studies"
 TINY = (STUDIES / "tiny.toml").read_text()
@@ -178,7 +178,7 @@ def test_a_study_as_people_save_it():
 
 
 def test_a_study_takes_the_same_flags_to_be_incidental_as_a_trainer():
-    assert set(ppo_carracing.FREE_FLAGS) == INCIDENTAL
+    assert set(ppo_carracing.FREE_FLAGS) | {"resume"} == INCIDENTAL
 
 
 def test_the_time_left_comes_from_the_most_alike_jobs():
