@@ -34,8 +34,6 @@ class Args:
     """what to measure; `memory` takes over an hour, and `gpu` needs a GPU"""
     seconds: float = 3.0
     """in `carracing`, `atari` and `training`, each peer is timed for five times this long"""
-    release: str = "f807c3e"
-    """the commit that the part `release` compares with; by default 0.1.0"""
     peers: Path = ROOT / ".venv-peers"
     """a venv for the peers, which is made if it is missing"""
 
@@ -47,19 +45,6 @@ class Usage:
     gigabytes: list[float]  # of all its processes, five times a second
 
 
-@dataclass
-class Trial:
-    """A command that two trees take turns to run."""
-
-    title: str
-    script: str
-    flags: list[Any]
-    out_flag: str
-    out_name: str
-    cores: int = 2
-    turns: int = 1
-
-
 def memory_of(process: psutil.Process) -> float:
     """Resident gigabytes. Pages that the workers share are counted for each."""
     try:
@@ -68,20 +53,20 @@ def memory_of(process: psutil.Process) -> float:
         return 0.0
 
 
-def start(command: list[Any], cores: int | None, tree: Path = ROOT, **streams: Any) -> psutil.Popen:
-    """Start a command on that many cores, or on all. It imports `envs` from the tree."""
-    search_path = os.pathsep.join(filter(None, [str(tree), os.environ.get("PYTHONPATH")]))
+def start(command: list[Any], cores: int | None, **streams: Any) -> psutil.Popen:
+    """Start a command on that many cores, or on all. It imports `envs` from this checkout."""
+    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     env = os.environ | {"PYTHONPATH": search_path, "TQDM_DISABLE": "1"}
     process = psutil.Popen(list(map(str, command)), env=env, **streams)
     process.cpu_affinity(sorted(os.sched_getaffinity(0))[:cores])
     return process
 
 
-def run(*command: Any, cores: int | None = 1, python: Any = sys.executable, tree: Path = ROOT) -> Usage:
+def run(*command: Any, cores: int | None = 1, python: Any = sys.executable) -> Usage:
     with tempfile.TemporaryFile("w+") as output:
         gigabytes = []
         began = time.monotonic()
-        process = start([python, *command], cores, tree, stdout=output, stderr=output)
+        process = start([python, *command], cores, stdout=output, stderr=output)
         while process.poll() is None:
             gigabytes.append(memory_of(process))
             time.sleep(0.2)
@@ -204,35 +189,22 @@ def stitching(args: Args) -> None:
                 print(f"    {count:,} anchors, {name}: {usage.seconds - start_up:.1f} s, {max(usage.gigabytes):.2f} GB")
 
 
-def seconds_of(trial: Trial, tree: Path) -> float:
-    with tempfile.TemporaryDirectory() as scratch:
-        flags = [*trial.flags, trial.out_flag, Path(scratch, trial.out_name), "--device", "cpu"]
-        return run(tree / trial.script, *flags, cores=trial.cores, tree=tree).seconds
+def time_command(title: str, script: str, *flags: Any, cores: int) -> None:
+    usage = run(ROOT / script, *flags, "--device", "cpu", cores=cores)
+    print(f"{title}, {cores} core(s): {usage.seconds:.1f} s", flush=True)
 
 
 def release(args: Args) -> None:
-    """Whole commands, start-up included, in this tree and in an earlier one."""
+    """This release's whole commands, start-up included."""
     pong = ROOT / "pretrained/pong_plain"
     anchors = ["--drivers", pong, "--visuals", "plain", "green", "red", "--num-anchors", 8000, "--steps", 16_000]
     games = ["--encoders", pong, "--controllers", pong, "--episodes", 32]
-    trials = [
-        Trial("8,000 Pong anchors under three visuals", "collect_anchors.py", anchors, "--out", "set.npz", turns=2),
-        Trial("32 Pong games", "stitch_eval.py", games, "--out", "scores.csv"),
-        Trial("A whole CarRacing run", "ppo_carracing.py", ["--num-workers", 1], "--run-dir", "run", cores=1),
-    ]
     with tempfile.TemporaryDirectory() as folder:
-        earlier = Path(folder)
-        archive = subprocess.run(["git", "-C", ROOT, "archive", args.release], stdout=PIPE)
-        if archive.returncode:
-            sys.exit(f"error: {args.release} is not in this clone's history: fetch it, or name another --release")
-        subprocess.run(["tar", "-x", "-C", earlier], input=archive.stdout, check=True)
-        for trial in trials:
-            seconds = {ROOT: 0.0, earlier: 0.0}
-            for tree in [ROOT, earlier] * trial.turns:
-                seconds[tree] += seconds_of(trial, tree) / trial.turns
-            ratio = seconds[earlier] / seconds[ROOT]
-            figures = f"{seconds[ROOT]:.1f} s, {ratio:.2f} x {args.release}"
-            print(f"{trial.title}, {trial.cores} core(s): {figures}", flush=True)
+        title = "8,000 Pong anchors under three visuals"
+        time_command(title, "collect_anchors.py", *anchors, "--out", f"{folder}/set.npz", cores=2)
+        time_command("32 Pong games", "stitch_eval.py", *games, "--out", f"{folder}/scores.csv", cores=2)
+        title = "A whole CarRacing run"
+        time_command(title, "ppo_carracing.py", "--num-workers", 1, "--run-dir", f"{folder}/run", cores=1)
 
 
 def memory(args: Args) -> None:

@@ -16,7 +16,7 @@ from envs import Refusal
 HEADS = ("absolute", "relative")
 METHODS = ("naive", "relative", "svd", "ridge", "kernel", "tuned", "untrained")
 ALL = -1
-MAX_BYTES = 2**20
+MAX_STUDY_BYTES = 2**20
 
 # A study sets these itself, and labels its results by them.
 OWN_TRAIN_FLAGS = ("env_id", "visual", "task", "seed", "head", "anchors", "run_dir")
@@ -240,7 +240,7 @@ def find_scripts(study: Study, folder: Path) -> None:
 
 def read_study(path: Path, to_run: bool = True) -> Study:
     """A study that is only to be reported needs none of its scripts and pictures."""
-    if not path.is_file() or path.stat().st_size > MAX_BYTES:
+    if not path.is_file() or path.stat().st_size > MAX_STUDY_BYTES:
         raise Refusal(f"{path} is not a file of under 1 MiB: name a study, such as experiments/studies/tiny.toml")
     try:
         study = from_table(Study, {"name": path.stem} | tomllib.loads(path.read_text(encoding="utf-8-sig")))

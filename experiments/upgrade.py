@@ -14,6 +14,7 @@ from tools.curves import Row
 
 TIMES = "times.csv"
 OLD_FINGERPRINT_LENGTH = 13
+LARGE_MAPS = {"carracing": ["kernel"], "atari": ["kernel", "tuned"]}  # the candidates in that release's suites
 
 
 def is_old(tables: dict[str, list[Row]]) -> bool:
@@ -55,11 +56,11 @@ def finished_jobs(study: Study, tables: dict[str, list[Row]], folder: Path, runs
     return finished
 
 
-def choose_default(rows: list[Row], is_atari: bool) -> None:
+def choose_default(rows: list[Row], suite: str) -> None:
     """One pair's rows. The default was the best-agreeing map, and is now the smallest within the noise of that."""
     agreement = {row["method"]: float(row["action_agreement"]) for row in rows}
     small = ["svd", "ridge"]
-    large = ["kernel", "tuned"] if is_atari else ["kernel"]
+    large = LARGE_MAPS[suite]
     chosen = None
     if set(small + large) <= agreement.keys():
         best = max(agreement[method] for method in small + large)
@@ -72,7 +73,7 @@ def choose_default(rows: list[Row], is_atari: bool) -> None:
         row["default"] = str(int(row["method"] == chosen))
 
 
-def claim(job: Scoring, rows: list[Row], is_atari: bool) -> None:
+def claim(job: Scoring, rows: list[Row], suite: str) -> None:
     """Give the job its rows. If an episode has two scores, nothing tells which is the job's, so it gets none."""
     asked = options(job.flags)
     rows = [row for row in rows if Path(row["encoder"]).name in asked["encoders"] and row["actions"] == job.actions]
@@ -88,7 +89,7 @@ def claim(job: Scoring, rows: list[Row], is_atari: bool) -> None:
     for row in rows:
         row["fingerprint"] = job.settings
     for pair in maps.values():
-        choose_default(pair, is_atari)
+        choose_default(pair, suite)
 
 
 def upgrade(tables: dict[str, list[Row]], folder: Path, runs: Path) -> None:
@@ -103,7 +104,7 @@ def upgrade(tables: dict[str, list[Row]], folder: Path, runs: Path) -> None:
         if not isinstance(job, Scoring):
             continue
         try:
-            claim(job, by_controller[job.table, job.controller.agent], study.suite == "atari")
+            claim(job, by_controller[job.table, job.controller.agent], study.suite)
         except ValueError as error:
             raise Refusal(
                 f"{folder / job.table} lacks a number for {job.controller.agent} ({error}): mend it"

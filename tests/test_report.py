@@ -63,7 +63,7 @@ def test_the_headline_against_the_raw_rows():
 def test_old_rows_get_the_smallest_map_within_the_noise(kernel, default):
     agreements = {"svd": 0.8, "ridge": 0.9, "kernel": kernel}  # of 100 held-out anchors: the noise is 0.024 to 0.03
     pair = [{"method": name, "action_agreement": value, "num_anchors": "500"} for name, value in agreements.items()]
-    choose_default(pair, is_atari=False)
+    choose_default(pair, "carracing")
     assert [row["method"] for row in pair if row["default"] == "1"] == [default]
 
 
