@@ -12,8 +12,8 @@ from tqdm import tqdm
 
 from envs import Refusal, files
 from experiments.jobs import OWN_SCORES, SCORES, Job, Scoring, Training
-from experiments.upgrade import TIMES, is_old, upgrade
-from tools.curves import METRICS, Curve, Row, number, read_curves, read_rows, smoothed
+from experiments.upgrade import CURVES, TIMES, curve_files, gather_curves, is_old, remove_curve_files, upgrade
+from tools.curves import Curve, Row, curves_of, number, read_curves, read_rows, smoothed
 from tools.score_rows import VISUALS, score_rows
 
 
@@ -22,6 +22,8 @@ def read_table(path: Path) -> list[Row]:
         return []
     if path.name == TIMES:
         return read_rows(path, "job", "seconds", "fingerprint")
+    if path.name == CURVES:
+        return read_rows(path, "job", "fingerprint", "global_step")
     return score_rows(path)
 
 
@@ -48,10 +50,11 @@ def thinned(metrics: Path) -> list[Row]:
 class Ledger:
     def __init__(self, folder: Path, runs: Path) -> None:
         self.folder = folder
-        self.tables = {name: read_table(folder / name) for name in (SCORES, OWN_SCORES, TIMES)}
+        self.tables = {name: read_table(folder / name) for name in (SCORES, OWN_SCORES, CURVES, TIMES)}
         self.is_old = is_old(self.tables)
         if self.is_old:
             upgrade(self.tables, folder, runs)
+        gather_curves(self.tables, folder)
         self.index()
 
     def index(self) -> None:
@@ -79,18 +82,17 @@ class Ledger:
         return number(rows[0]["seconds"], f"the time of {job.name} in {self.folder / TIMES}") if rows else None
 
     def curves(self, job: Training) -> dict[str, Curve]:
-        names = [f"{job.agent}_{job.fingerprint}.csv"]
-        if self.by_job[TIMES, job.settings]:
-            names.append(f"{job.agent}.csv")
-        paths = [self.folder / "curves" / name for name in names]
-        return next((read_curves(path) for path in paths if path.exists()), {name: {} for name in METRICS})
+        return curves_of(self.rows(job, CURVES), self.folder / CURVES)
 
     def begin(self, study: bytes, code: dict[str, str]) -> None:
         """Keep what the report needs to tell which rows are the study's."""
+        if curve_files(self.folder):
+            write_table(self.folder / CURVES, self.tables[CURVES])
+            remove_curve_files(self.folder)
         if self.is_old:
-            for name, rows in self.tables.items():  # the times come last, since they tell that the folder is old
-                if rows:
-                    write_table(self.folder / name, rows)
+            for name in (SCORES, OWN_SCORES, TIMES):  # the times come last, since they tell that the folder is old
+                if self.tables[name]:
+                    write_table(self.folder / name, self.tables[name])
         files.write_file(self.folder / "code.json", json.dumps(code, indent=2).encode() + b"\n")
         files.write_file(self.folder / "study.toml", study)
 
@@ -112,7 +114,8 @@ class Ledger:
             metrics = job.output.with_name("metrics.csv")
             if not metrics.exists():  # an agent that was copied in, whose curve and time are unknown
                 return
-            write_table(self.folder / "curves" / f"{job.agent}_{job.fingerprint}.csv", thinned(metrics))
+            labels = {"job": job.name, "fingerprint": job.fingerprint}
+            self.put(job, CURVES, [labels | row for row in thinned(metrics)])
             seconds = number(read_rows(metrics, "seconds")[-1]["seconds"], f"the last time in {metrics}")
         if not self.by_job[TIMES, job.fingerprint]:  # a second run only finds its work done
             self.put(job, TIMES, [{"job": job.name, "seconds": f"{seconds:.1f}"}])

@@ -42,7 +42,7 @@ Parentheses hold the mean in Ricciardi et al. (2024), whose play is greedy.
 @dataclass
 class Args:
     results: list[Path] = field(default_factory=list)
-    """folders that run_study.py wrote; by default all in results/, for docs/results.md and docs/appendix.md"""
+    """folders that run_study.py wrote; by default all in results/, for docs/results.md and results/appendix.md"""
     out: Path | None = None
     """one page for the folders instead, with its pictures in img/ beside it; by default report.md in each"""
 
@@ -370,7 +370,7 @@ def experiment(args: Args) -> None:
             add_sections(pages[-1], games)
     else:
         games = read_all(folders)
-        pages = [Page(Path("docs/results.md"), "Results"), Page(Path("docs/appendix.md"), "Appendix: every table")]
+        pages = [Page(Path("docs/results.md"), "Results"), Page(Path("results/appendix.md"), "Appendix: every table")]
         add_headline(pages[0], games)
         add_sections(pages[1], games)
     write_outputs({path: content for page in pages for path, content in page.pictures.items()})

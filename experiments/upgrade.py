@@ -1,8 +1,13 @@
-"""Results from release 0.1, which knew a job by its command, paths and all, and whose scores did not name their job."""
+"""Results from earlier releases.
 
+0.1 knew a job by its command, paths and all, and its scores did not name their job. Up to 0.2, each curve had a file.
+"""
+
+import contextlib
 import hashlib
 import math
 import os
+import re
 import shlex
 from collections import defaultdict
 from pathlib import Path
@@ -10,11 +15,13 @@ from pathlib import Path
 from envs import Refusal
 from experiments.jobs import OWN_SCORES, SCORES, Job, Plan, Scoring
 from experiments.study import Study, options, read_study
-from tools.curves import Row
+from tools.curves import Row, read_rows
 
 TIMES = "times.csv"
+CURVES = "curves.csv"
 OLD_FINGERPRINT_LENGTH = 13
-LARGE_MAPS = {"carracing": ["kernel"], "atari": ["kernel", "tuned"]}  # the candidates in that release's suites
+LARGE_MAPS = {"carracing": ["kernel"], "atari": ["kernel", "tuned"]}  # the candidates in the suites of 0.1
+CURVE_FILE = re.compile(r"(?P<agent>.+_(absolute|relative)_\d+)(_(?P<fingerprint>h[0-9a-f]{16}))?\.csv")
 
 
 def is_old(tables: dict[str, list[Row]]) -> bool:
@@ -112,3 +119,29 @@ def upgrade(tables: dict[str, list[Row]], folder: Path, runs: Path) -> None:
     settings = {job.name: job.settings for job in jobs}
     for row in tables[TIMES]:
         row["fingerprint"] = settings.get(row["job"], "earlier")
+
+
+def curve_files(folder: Path) -> dict[Path, re.Match[str]]:
+    names = {path: CURVE_FILE.fullmatch(path.name) for path in sorted(folder.glob("curves/*.csv"))}
+    return {path: name for path, name in names.items() if name}
+
+
+def gather_curves(tables: dict[str, list[Row]], folder: Path) -> None:
+    """Add the rows of each file in curves/, cell for cell. A name with no fingerprint is of its job's earliest run."""
+    found = curve_files(folder)
+    named = {name["fingerprint"] for name in found.values()}
+    gathered = {(row["job"], row["fingerprint"]) for row in tables[CURVES]}
+    for path, name in found.items():
+        job = f"train_{name['agent']}"
+        timed = (row["fingerprint"] for row in tables[TIMES] if row["job"] == job and row["fingerprint"] not in named)
+        fingerprint = name["fingerprint"] or next(timed, "earlier")
+        if (job, fingerprint) not in gathered:
+            tables[CURVES] += [{"job": job, "fingerprint": fingerprint} | row for row in read_rows(path, "global_step")]
+
+
+def remove_curve_files(folder: Path) -> None:
+    """Once curves.csv holds them. Anything else in curves/ is the user's, and stays."""
+    for path in curve_files(folder):
+        path.unlink()
+    with contextlib.suppress(OSError):
+        (folder / "curves").rmdir()

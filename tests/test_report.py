@@ -35,15 +35,16 @@ def save(path, table, **options):
         writer.writerows(table)
 
 
+@pytest.mark.slow
 def test_the_committed_pages_are_what_the_committed_scores_give(quickly):
-    Path("results").symlink_to(ROOT / "results")
+    shutil.copytree(ROOT / "results", "results", ignore=shutil.ignore_patterns("img"))
     Path("docs").mkdir()
-    pages = [shutil.copy(ROOT / "docs" / name, "docs") for name in ("results.md", "appendix.md")]
+    shutil.copy(ROOT / "docs/results.md", "docs")
     call(report)
-    for page in pages:
+    for page in ("docs/results.md", "results/appendix.md"):
         assert Path(page).read_text() == (ROOT / page).read_text()
         assert "|  |" not in Path(page).read_text()
-    assert all((ROOT / picture).exists() for picture in Path("docs/img").iterdir())
+    assert all((ROOT / picture).exists() for picture in Path().glob("*/img/*"))
 
 
 def test_the_headline_against_the_raw_rows():
@@ -91,11 +92,19 @@ def test_nothing_is_replaced_that_was_not_asked_for(study, quickly):
     assert Path("thesis.md").read_text() == Path("docs/img/results_headline.png").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_folders_of_one_name_keep_their_own_pictures_and_columns():
     folders = [shutil.copytree(ROOT / "tests/old_study", f"{parent}/a|b") for parent in ("one", "two")]
     call(report, "--results", *folders, "--out", "page.md")
     assert len(list(Path("img").glob("*.png"))) == 1 + 2 * 2
     assert r"| CarRacing in a\|b, greedy | CarRacing in a\|b 2, greedy |" in Path("page.md").read_text()
+
+
+def test_tiny_scores_show(study, quickly):
+    save(study / "scores.csv", [row | {"score": 1.2e-4} for row in rows(study / "scores.csv")])
+    (study / "scores_own_anchors.csv").unlink()
+    call(report, "--results", study)
+    assert "| ridge | 1 | 0.00012 | 0.00012 |" in (study / "report.md").read_text()
 
 
 def test_two_replicates_give_a_range_that_is_called_so():

@@ -17,10 +17,11 @@ import ppo_carracing
 from envs import Refusal
 from experiments import checks, launchers, run_study
 from experiments.jobs import Plan, Scoring
-from experiments.ledger import Ledger
+from experiments.ledger import Ledger, write_table
 from experiments.results import read_games
 from experiments.study import read_study
 from tools.run_arms import INCIDENTAL
+from tools.summaries import grouped
 
 STUDIES = ROOT / "experiments/studies"
 TINY = (STUDIES / "tiny.toml").read_text()
@@ -192,6 +193,7 @@ def test_the_time_left_comes_from_the_most_alike_jobs():
 # ---- Running ----
 
 
+@pytest.mark.slow
 def test_the_tiny_study_survives_a_stop_and_a_failed_job(run, left, capsys):
     everything = left(TINY)
     process = start("experiments/run_study.py", "study.toml", "--jobs", 1)
@@ -217,6 +219,7 @@ def test_the_tiny_study_survives_a_stop_and_a_failed_job(run, left, capsys):
     assert titles[2:] == ["naive", "relative", "ridge", "untrained encoder, default map", "own anchors, default map"]
 
 
+@pytest.mark.slow
 def test_where_a_study_is_stored_and_how_it_is_run_change_nothing(finished, left):
     assert not left(SMALL, "--runs-dir", "elsewhere", "--results-dir", Path("results").resolve())
     assert not left(SMALL.replace("--num-envs 2 --num-steps 8", "--num_steps=8 --num-envs 2 --device cpu --track"))
@@ -234,12 +237,14 @@ def test_where_a_study_is_stored_and_how_it_is_run_change_nothing(finished, left
         ("episodes = 2", "episodes = 1", 0, 0),
     ],
 )
+@pytest.mark.slow
 def test_a_change_runs_again_just_what_it_touches(finished, left, old, new, trained, scored):
     names = left(SMALL.replace(old, new))
     assert sum(name.startswith("train") for name in names) == trained
     assert sum(name in SCORING for name in names) == scored
 
 
+@pytest.mark.slow
 def test_the_report_follows_a_change_and_its_undoing(finished, run):
     short = [float(row["score"]) for row in rows("results/study/scores.csv") if row["method"] == "ridge"]
     assert run(SMALL.replace("--max-steps 5", "--max-steps 40")) == SCORING
@@ -254,17 +259,20 @@ def test_the_report_follows_a_change_and_its_undoing(finished, run):
     assert reported() == float(first["score"]) != mean(short)
 
 
+@pytest.mark.slow
 def test_other_anchors_are_collected_and_used(finished, run):
     assert run(SMALL.replace("num_anchors = 30", "num_anchors = 40")) == ["anchors_carracing", SCORING[1]]
     assert {pair.num_anchors for pair in read_games(Path("results/study"))[0].of_kind("stitch", "greedy")} == {40}
 
 
+@pytest.mark.slow
 def test_a_new_variation_extends_the_anchors_and_trains_only_itself(finished, run):
     started = run(SMALL.removesuffix("]\n") + '{ name = "b", visual = "008000", roles = ["encoder"] }]')
     assert started == ["train_b_absolute_1", "anchors_carracing", SCORING[1], "score_b_absolute_1_greedy"]
     assert not Path("runs/study/replaced").exists()
 
 
+@pytest.mark.slow
 def test_an_edited_script_trains_again_and_loses_no_agent(finished, run, left):
     source = (ROOT / "ppo_carracing.py").read_text()
     Path("idea.py").write_text(source)
@@ -286,6 +294,7 @@ def test_an_edited_script_trains_again_and_loses_no_agent(finished, run, left):
     assert not read_games(Path("results/study"))[0].unfinished, "a report needs none of the study's code"
 
 
+@pytest.mark.slow
 def test_an_edit_during_a_study_is_not_stored_as_the_earlier_code(finished, left, monkeypatch, capsys):
     source = (ROOT / "ppo_carracing.py").read_text()
     Path("idea.py").write_text(source)
@@ -303,6 +312,7 @@ def test_an_edit_during_a_study_is_not_stored_as_the_earlier_code(finished, left
     assert left(study) == before
 
 
+@pytest.mark.slow
 def test_lost_scores_are_found_again(finished, run, left):
     path, before = Path("results/study/scores.csv"), reported()
     path.write_text("".join(path.read_text().splitlines(keepends=True)[:4]))  # ends halfway through the second job
@@ -313,6 +323,7 @@ def test_lost_scores_are_found_again(finished, run, left):
     assert reported() == before
 
 
+@pytest.mark.slow
 def test_a_picture_is_known_by_its_content(run, left):
     study = """
     suite = "atari"
@@ -338,6 +349,7 @@ def test_a_picture_is_known_by_its_content(run, left):
     assert run(study.replace("a/", "b/")) == everything
 
 
+@pytest.mark.slow
 def test_a_pretrained_agent_stands_in_for_its_training(run):
     shutil.copytree(PRETRAINED / "boxing_plain", "runs/study/boxing_plain_absolute_1")
     run((STUDIES / "atari.toml").read_text(), "--only", "train_boxing_plain_absolute_1")
@@ -345,6 +357,7 @@ def test_a_pretrained_agent_stands_in_for_its_training(run):
     assert not Path("runs/study/boxing_plain_absolute_1/metrics.csv").exists(), "nothing was trained"
 
 
+@pytest.mark.slow
 def test_a_pretrained_agent_from_earlier_code_stands_in_if_it_may_carry_on(run):
     shutil.copytree(PRETRAINED / "breakout_plain", "runs/study/breakout_plain_absolute_1")
     name = 'name = "breakout_plain"'
@@ -381,9 +394,32 @@ def test_the_committed_results_are_the_whole_of_their_study(name):
     assert not any(game.unfinished for game in games)
 
 
-# ---- Results from release 0.1 ----
+# ---- Results from earlier releases ----
 
 
+@pytest.mark.slow
+def test_curves_in_files_of_their_own_open_and_are_gathered(finished, run):
+    def curves():
+        [game] = read_games(Path("results/study"))
+        return [game.ledger.curves(job) for job in game.trainings]
+
+    before, table = curves(), rows("results/study/curves.csv")
+    assert all(one["eval/score"] for one in before)
+    earlier = table[-1] | {"fingerprint": "h" + 16 * "0", "eval/score": "7"}
+    Path("results/study/curves.csv").unlink()
+    for same in grouped([*table, earlier], lambda row: row["fingerprint"]):
+        name = f"{same[0]['job'].removeprefix('train_')}_{same[0]['fingerprint']}.csv"
+        write_table(Path("results/study/curves", name), [dict(list(row.items())[2:]) for row in same])
+    Path("results/study/curves/notes.csv").write_text("mine")
+    assert curves() == before
+
+    assert not run(SMALL)
+    assert curves() == before
+    assert len(rows("results/study/curves.csv")) == len(table) + 1, "an earlier run's curve is kept too"
+    assert os.listdir("results/study/curves") == ["notes.csv"]
+
+
+@pytest.mark.slow
 def test_an_old_folder_opens_whole_wherever_it_is(run, left):
     shutil.copytree(ROOT / "tests/old_study", "results/study")
     old = rows("results/study/scores.csv")
@@ -400,6 +436,8 @@ def test_an_old_folder_opens_whole_wherever_it_is(run, left):
     [game] = read_games(Path("results/study"))
     assert reported() == ridge and not game.unfinished
     assert all(game.ledger.curves(job)["eval/score"] for job in game.trainings)
+    assert len(rows("results/study/curves.csv")) == 4 * 4
+    assert not Path("results/study/curves").exists()
 
 
 def test_old_scores_never_take_a_label_that_they_did_not_run_under():

@@ -30,7 +30,7 @@ def number(text: str | None, where: str) -> float:
 
 def read_rows(path: Path, *columns: str) -> list[Row]:
     """A table's whole lines: a trainer may still be writing the last."""
-    if not path.stat().st_size:
+    if not path.read_bytes().strip():
         return []
     try:
         _, lines = csv_lines(path)

@@ -47,7 +47,7 @@ def without_seed(path: str, seed: str) -> str:
 
 
 def flattened(settings: dict[str, Any]) -> Settings:
-    flat = {}
+    flat: Settings = {}
     for key, value in settings.items():
         if isinstance(value, dict):
             flat |= {f"{key}_{name}": part for name, part in flattened(value).items()}
