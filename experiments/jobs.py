@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from envs.files.fingerprints import fingerprint
-from experiments.study import HEADS, Study, Variation, options
+from experiments.study import HEADS, Study, Variation, options, short_name
 from tools.run_arms import INCIDENTAL
 
 SCORES, OWN_SCORES = "scores.csv", "scores_own_anchors.csv"
@@ -63,7 +63,7 @@ def meaning(flags: str) -> dict[str, list[str]]:
 
 
 def view_name(one: Variation, visual: str) -> str:
-    return f"{one.game} under {Path(visual).name}"
+    return f"{one.game} under {short_name(visual)}"
 
 
 def script_flags(agents: Sequence[Training]) -> list[str]:
@@ -96,7 +96,7 @@ class Plan:
         if name in self.made:
             return self.made[name]
         script = one.script or f"ppo_{study.suite}.py"
-        flags = ["--preset", study.preset]
+        flags = ["--preset", study.preset] if study.has_presets else []
         if study.suite != "carracing":
             flags += ["--env-id", one.env_id]
         if study.suite != "atari":
@@ -140,7 +140,7 @@ class Plan:
             views |= {agent.fingerprint: "" for agent in others}
         flags += ["--num-anchors", str(count), "--out", str(path), *script_flags([driver, *others])]
         flags += shlex.split(self.study.anchor_flags)
-        settings = [name, count, Path(visuals[0]).name, meaning(self.study.anchor_flags)]
+        settings = [name, count, short_name(visuals[0]), meaning(self.study.anchor_flags)]
         self.made[name] = Collecting(
             name=name,
             script="collect_anchors.py",

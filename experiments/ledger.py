@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from envs import Refusal, files
 from experiments.jobs import OWN_SCORES, SCORES, Job, Scoring, Training
+from experiments.study import short_name
 from experiments.upgrade import CURVES, TIMES, curve_files, gather_curves, is_old, remove_curve_files, upgrade
 from tools.curves import Curve, Row, curves_of, number, read_curves, read_rows, smoothed
 from tools.score_rows import VISUALS, score_rows
@@ -71,7 +72,7 @@ class Ledger:
         """The first so many episodes of each agent that the job played. None at all if any is missing."""
         cells: dict[tuple[str, ...], dict[float, Row]] = defaultdict(dict)
         for row in self.rows(job, job.table):
-            cell = Path(row["encoder"]).name, row["play_visual"], row["method"], row["num_anchors"]
+            cell = short_name(row["encoder"]), row["play_visual"], row["method"], row["num_anchors"]
             if row["episode_seed"]:
                 cells[cell][float(row["episode_seed"])] = row
         whole = [[rows[seed] for seed in sorted(rows)[:episodes]] for rows in cells.values() if len(rows) >= episodes]

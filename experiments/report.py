@@ -34,9 +34,8 @@ END = "<!-- to here -->"
 OLD_BEGINNING = "# Results\n\n`python experiments/report.py` writes this page"
 CANDIDATES = ("ridge", "kernel", "tuned")
 
-LEGEND = """A figure is a mean over replicates. Two or three give their range, and four or more ± a 95% interval.
-Parentheses hold the mean in Ricciardi et al. (2024), whose play is greedy.
-"""
+LEGEND = "A figure is a mean over replicates. Two or three give their range, and four or more ± a 95% interval.\n"
+PAPER_LEGEND = "Parentheses hold the mean in Ricciardi et al. (2024), whose play is greedy.\n"
 
 
 @dataclass
@@ -131,11 +130,12 @@ def headline_tables(games: list[Game]) -> Iterator[str]:
                 grid.title: beside_paper(f"{grid.summary().mean:{figure_style(grids)}}", grid.papers_means())
                 for grid in grids
             }
+    corner = "mean score (the paper's)" if any(game.paper for game in games) else "mean score"
     names = [name for name in columns if columns[name]]
     for alike in grouped(names, lambda name: sorted(columns[name].keys() - set(CANDIDATES))):
         titles = [title for title in columns[alike[0]] if all(title in columns[name] for name in alike)]
         rows = [[title, *(columns[name][title] for name in alike)] for title in titles]
-        yield markdown_table([["mean score (the paper's)", *alike], *rows])
+        yield markdown_table([[corner, *alike], *rows])
 
 
 def time_saved(game: Game) -> Iterator[str]:
@@ -217,7 +217,8 @@ def heat_maps(grids: list[Grid], order: list[str], style: str) -> Any:
     for grid, means in zip(grids, tables, strict=True):
         for row, column in grid.cells:
             means[rows.index(row), columns.index(column)] = grid.cell((row, column)).mean
-    figure, axes = panels(len(grids), 3, 1.6 + 0.5 * max(len(columns), 3), 1.3 + 0.35 * len(rows))
+    cell_width = 0.8 if style.endswith("g") else 0.5  # tiny scores take more digits
+    figure, axes = panels(len(grids), 3, 1.6 + cell_width * max(len(columns), 3), 1.3 + 0.35 * len(rows))
     for ax, grid, means in zip(axes, grids, tables, strict=True):
         image = ax.imshow(means, vmin=np.nanmin(tables), vmax=np.nanmax(tables), aspect="auto")
         for (row, column), score in np.ndenumerate(means):
@@ -263,7 +264,8 @@ def training_curves(game: Game) -> Any:
 def terms(game: Game) -> str:
     study = game.study
     replicates = ", ".join(map(str, sorted({pair.job.controller.seed for pair in game.pairs})))
-    parts = [f"Preset `{study.preset}`.", f"Replicates: {replicates}.", f"{study.episodes} episodes for each agent."]
+    parts = [f"Preset `{study.preset}`."] if study.has_presets else []
+    parts += [f"Replicates: {replicates}.", f"{study.episodes} episodes for each agent."]
     stitched = [pair for pair in game.pairs if pair.job.kind.startswith(("stitch", "untrained"))]
     for head, taker in {"absolute": "A map", "relative": "A relative head"}.items():
         count = max((pair.num_anchors for pair in stitched if pair.job.controller.head == head), default=0)
@@ -328,7 +330,7 @@ def add_headline(page: Page, games: list[Game]) -> None:
 
 
 def add_sections(page: Page, games: list[Game]) -> None:
-    page.parts.append(LEGEND)
+    page.parts.append(LEGEND + PAPER_LEGEND if any(game.paper for game in games) else LEGEND)
     for game in games:
         page.parts += section(game, page)
 

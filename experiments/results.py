@@ -12,7 +12,7 @@ from envs.names import plain_name
 from experiments.jobs import Job, Plan, Scoring, Training
 from experiments.launchers import ROOT
 from experiments.ledger import Ledger, read_code
-from experiments.study import HEADS, Study, Variation, read_study
+from experiments.study import HEADS, Study, Variation, read_study, short_name
 from tools.curves import read_rows
 from tools.summaries import Summary, summarise
 
@@ -64,7 +64,7 @@ class Grid:
 
 def same_visual(ours: str, stored: str) -> bool:
     """A spreadsheet takes a colour such as 123e45 for a number, and writes it back in its own way."""
-    if plain_name(Path(ours).name) == plain_name(Path(stored).name):
+    if plain_name(short_name(ours)) == plain_name(short_name(stored)):
         return True
     try:
         return float(ours) == float(stored) < math.inf

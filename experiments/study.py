@@ -12,6 +12,7 @@ from typing import Any, get_args, get_origin
 
 import envs
 from envs import Refusal
+from envs.gym_ids import split_id
 
 HEADS = ("absolute", "relative")
 METHODS = ("naive", "relative", "svd", "ridge", "kernel", "tuned", "untrained")
@@ -73,9 +74,18 @@ class Study:
     anchor_flags: str = ""
     stitch_flags: str = ""
 
+    @property
+    def has_presets(self) -> bool:
+        return self.suite != "gym"
+
+
+def short_name(word: str) -> str:
+    """A path is cut down to its name. Keywords, such as `map=levels/a`, are no path."""
+    return word if re.match(r"(untrained:)?\w+=", word) else Path(word).name
+
 
 def options(words: Iterable[str]) -> dict[str, list[str]]:
-    """Each flag with its values, however they were spelled and ordered. A path is cut down to its name."""
+    """Each flag with its values, however they were spelled and ordered."""
     found: dict[str, list[str]] = {}
     name = ""
     for word in words:
@@ -84,7 +94,7 @@ def options(words: Iterable[str]) -> dict[str, list[str]]:
             name = flag.removeprefix("--").replace("-", "_")
             found.setdefault(name, [])
         if word:
-            found.setdefault(name, []).append(Path(word).name)
+            found.setdefault(name, []).append(short_name(word))
     return found
 
 
@@ -164,13 +174,26 @@ def spelled_visual(setup: envs.Setup, visual: str, to_run: bool) -> str:
     return visual if Path(setup.look).is_absolute() else setup.visual
 
 
+def default_setup(suite: str, one: Variation) -> envs.Setup:
+    """The variation's env, whose id is spelled the standard way. None of the user's code runs."""
+    if suite == "gym":
+        if one.env_id == Variation.env_id:
+            raise Refusal(f"it is missing, or is {one.env_id}: name an env of your own, as module:Id")
+        module, name = split_id(one.env_id)
+        one.env_id = f"{module}:{name}" if module else name
+        return envs.Setup.from_preset(f"{module or 'gymnasium'}:{name}")  # a script may yet register a bare id
+    if ":" in one.env_id or envs.Setup.from_preset(one.env_id).suite.name != suite:
+        raise Refusal(f"{one.env_id} is not in the {suite} suite: name a game that is")
+    setup = envs.Setup.from_preset(one.env_id)
+    one.env_id = setup.env_id
+    return setup
+
+
 def check_environment(suite: str, key: str, one: Variation, to_run: bool) -> None:
     with blaming(f"{key}.env_id"):
-        if ":" in one.env_id or envs.Setup.from_preset(one.env_id).suite.name != suite:
-            raise Refusal(f"{one.env_id} is not in the {suite} suite: name a game that is")
+        setup = default_setup(suite, one)
     with blaming(f"{key}.task"):
-        setup = envs.Setup.from_preset(one.env_id).under(task=one.task)
-    one.env_id = setup.env_id
+        setup = setup.under(task=one.task)
     one.task = setup.task
     with blaming(f"{key}.visual"):
         one.visual = spelled_visual(setup, one.visual, to_run)
@@ -185,25 +208,28 @@ def check_variation(study: Study, index: int, to_run: bool) -> None:
     check_name(f"{key}.name", one.name)
     if one.name.lower() in [other.name.lower() for other in earlier]:
         raise Refusal(f"`{key}.name` repeats {one.name!r}: give each variation its own")
-    if study.suite != "gym":  # whose names only the environment's own code knows
-        check_environment(study.suite, key, one, to_run)
-    elif one.env_id == Variation.env_id:
-        raise Refusal(f"`{key}.env_id` is missing: name a Gymnasium environment other than CarRacing-v3")
+    check_environment(study.suite, key, one, to_run)
     check_flags(f"{key}.flags", one.flags, OWN_TRAIN_FLAGS)
     one.roles = choose(f"{key}.roles", one.roles, ("encoder", "controller"))
     one.heads = choose(f"{key}.heads", one.heads, HEADS) or study.heads
     one.seeds = study.seeds if one.seeds == [ALL] else list(dict.fromkeys(one.seeds))
     if set(one.seeds) - set(study.seeds):
         raise Refusal(f"`{key}.seeds` must be among the study's `seeds`: add them there")
-    is_first = one.game not in [other.game for other in earlier]
-    if is_first and (one.task != "standard" or not one.seeds):
-        raise Refusal(f"`{key}` drives its game's anchors, so it needs the standard task and a seed: put another first")
+    same_game = [other for other in earlier if other.game == one.game]
+    is_first = not same_game
+    if same_game and same_game[0].env_id != one.env_id:
+        fix = "spell them alike, or register them under two ids"
+        raise Refusal(f"`{key}.env_id` is {one.env_id}, which would be stitched with {same_game[0].env_id}: {fix}")
+    if is_first and not one.seeds:
+        raise Refusal(f"`{key}` drives its game's anchors, so it needs a seed: put another first")
+    if is_first and study.suite == "carracing" and one.task != "standard":
+        raise Refusal(f"`{key}` drives its game's anchors, so it needs the standard task: put another first")
 
 
 def check(study: Study, to_run: bool) -> None:
     check_name("name", study.name)
     [study.suite] = choose("suite", [study.suite], ("carracing", "atari", "gym"))
-    [study.preset] = choose("preset", [study.preset], ("fast", "paper"))
+    [study.preset] = choose("preset", [study.preset], ("fast", "paper") if study.has_presets else ("fast",))
     study.heads = choose("heads", study.heads, HEADS)
     study.methods = choose("methods", study.methods, (*METHODS, "default"))
     study.actions = choose("actions", study.actions, ("greedy", "sampled"))
@@ -222,7 +248,7 @@ def check(study: Study, to_run: bool) -> None:
     for index in range(len(study.variations)):
         check_variation(study, index, to_run)
     visuals = {visual for one in study.variations for visual in (one.visual, *one.play_visuals)}
-    for name, count in Counter(Path(visual).name for visual in visuals).items():
+    for name, count in Counter(map(short_name, visuals)).items():
         if count > 1:
             raise Refusal(f"two visuals are called {name}, and a study knows them by name: rename one")
 

@@ -273,8 +273,8 @@ def test_runs_that_differ_in_an_ignored_setting_both_count(arms):
     assert "nearest are init_from" in refusal(compare, "runs", "--ignore", "init_form")
 
 
-def test_tiny_scores_show_beside_another_games_large_ones(arms):
-    write_scores(episodes(1, [1e-4, 2e-4]), episodes(2, [3e-4]), episodes(1, [900], env_id="Other-v0"))
+def test_tiny_scores_show_beside_large_ones(arms):
+    write_scores(episodes(1, [1e-4, 2e-4]), episodes(2, [3e-4]), episodes(1, [900], controller_task="slow"))
     arms("scores.csv")
     assert "| 0.000225 | range 0.00015 to 0.0003 |" in Path("out/table.md").read_text()
     assert "| 900.0 |" in Path("out/table.md").read_text()

@@ -1,6 +1,7 @@
 """experiments/: planning a study, running it, and changing it."""
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -15,11 +16,11 @@ from PIL import Image
 
 import ppo_carracing
 from envs import Refusal
-from experiments import checks, launchers, run_study
+from experiments import checks, launchers, report, run_study
 from experiments.jobs import Plan, Scoring
 from experiments.ledger import Ledger, write_table
 from experiments.results import read_games
-from experiments.study import read_study
+from experiments.study import options, read_study
 from tools.run_arms import INCIDENTAL
 from tools.summaries import grouped
 
@@ -176,6 +177,27 @@ def test_a_study_as_people_save_it():
     typed = TINY.replace('"carracing"', '"CarRacing"').replace("seeds = [1]", "Seeds = 1").replace("= 60", "= 6e1")
     Path("tiny.toml").write_text(typed.replace('visual = "red"', 'visual = "Red"'), "utf-8-sig", newline="\r\n")
     assert read_study(Path("tiny.toml")) == read_study(STUDIES / "tiny.toml")
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ('visual = "plain"', "`variations[1].env_id`: it is missing"),
+        ('env_id = "b:Catch-v0", visual = "plain"', "would be stitched with a:Catch-v0"),
+        ('env_id = "a:Catch-v0", visual = "night"', "`variations[1].visual`: 'night' is not KEY=VALUE"),
+    ],
+)
+def test_a_mistake_in_a_study_of_a_users_env(second, message):
+    first = 'name = "one", env_id = "a.py:Catch-v0", visual = "plain"'
+    Path("study.toml").write_text(f'suite = "gym"\nvariations = [{{ {first} }}, {{ name = "two", {second} }}]')
+    assert message in refusal(run_study, "study.toml", "--dry-run")
+
+
+def test_keywords_are_not_cut_down_as_paths_are():
+    assert options(["--task", "map=easy/1", "--anchors", "runs/a.npz"]) == {
+        "task": ["map=easy/1"],
+        "anchors": ["a.npz"],
+    }
 
 
 def test_a_study_takes_the_same_flags_to_be_incidental_as_a_trainer():
@@ -365,6 +387,33 @@ def test_a_pretrained_agent_from_earlier_code_stands_in_if_it_may_carry_on(run):
     run(study, "--only", "train_breakout_plain_absolute_1")
     assert not run(study, "--only", "train_breakout_plain_absolute_1")
     assert not Path("runs/study/breakout_plain_absolute_1/metrics.csv").exists(), "nothing was trained"
+
+
+@pytest.mark.slow
+def test_the_docs_study_of_a_users_env_runs_to_its_report(run, left):
+    game = (ROOT / "examples/catch.py").read_text().replace('"Catch', '"Falling')
+    Path("falling.py").write_text(game)
+    shutil.copy(ROOT / "ppo_gym.py", "idea.py")
+    [study] = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/study.md").read_text(), re.DOTALL)
+    study = study.replace("my_game:Catch", "falling:Falling").replace("[1, 2, 3, 4]", "[1]")
+    study = study.replace('"theme=night"', "\"theme = 'night'\"").replace('"plain"', '"Plain", task = "speed=2"')
+    study += """
+    episodes = 2
+    num_anchors = 30
+    own_anchors = 30
+    train_flags = "--num-envs 2 --num-steps 8 --total-timesteps 16 --eval-episodes 1 --num-anchors 8 --num-workers 1"
+    anchor_flags = "--steps 60 --num-workers 1"
+    stitch_flags = "--kernel-features 8 --num-workers 1"
+    """
+    run(study)
+    assert not left(study)
+    call(report, "--results", "results/study")
+    page = Path("results/study/report.md").read_text()
+    for head in ("absolute", "relative"):
+        assert f"| one agent, {head} head | 3 |" in page
+    for title in ("naive", "relative", "default", "untrained encoder, default map", "own anchors, default map"):
+        assert f"| {title} | 2 |" in page
+    assert Path("results/study/img/report_falling_v0_training.png").exists()
 
 
 def test_local_jobs_share_out_the_gpus(monkeypatch):

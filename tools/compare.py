@@ -87,7 +87,7 @@ def read_arms(args: Args) -> list[Arm]:
     return arms
 
 
-def write_comparison(arms: list[Arm], out: Path) -> None:
+def write_comparison(arms: list[Arm], out: Path) -> list[Path]:
     rows = tables.table_rows(arms)
     texts = {
         "table.md": f"{tables.markdown_table(rows)}\n<!-- {MARK} -->\n",
@@ -107,17 +107,19 @@ def write_comparison(arms: list[Arm], out: Path) -> None:
     for path in [out / f"{name}.{kind}" for name in ("curves", "bars") for kind in ("png", "pdf")]:
         if path not in outputs and path.exists() and is_ours(path):  # it would be taken for this comparison's
             path.unlink()
-    print(f"\nWrote {', '.join(path.name for path in outputs)} in {out}")
+    return list(outputs)
 
 
 def experiment(args: Args) -> None:
     if not all(importlib.util.find_spec(name) for name in ("matplotlib", "scipy")):
         raise Refusal('comparing needs matplotlib and scipy: pip install ".[experiments]"')
     arms = read_arms(args)
+    out = Path(args.out).expanduser()
+    written = write_comparison(arms, out)
     print(tables.plain_table(tables.table_rows(arms)))
     if any(arm.other_settings for arm in arms):
         print("The arms differ in more than their names say: table.csv has the rest.")
-    write_comparison(arms, Path(args.out).expanduser())
+    print(f"\nWrote {', '.join(path.name for path in written)} in {out}")
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -8,14 +8,15 @@ from envs import files
 from .arms import Arm
 
 COLUMNS = ["arm", "env_id", "measured_on", "seeds", "mean", "low", "high", "spread", "other_settings"]
+TINY = 0.1
 
 
 def number_style(scores: Iterable[float], decimals: int) -> str:
-    """One format for a game's scores: so many decimals, two more under 10, and significant figures under 0.1."""
+    """One format for a game's scores: so many decimals, two more under 10, and significant figures if tiny."""
     largest = max(map(abs, scores))
     if largest >= 10:
         return f"z.{decimals}f"
-    return f"z.{decimals + 2}f" if largest >= 0.1 else f"z.{decimals + 2}g"
+    return f"z.{decimals + 2}f" if largest >= TINY else f"z.{decimals + 2}g"
 
 
 def table_rows(arms: list[Arm]) -> list[list[str]]:
@@ -25,7 +26,9 @@ def table_rows(arms: list[Arm]) -> list[list[str]]:
         if not one:
             rows.append([arm.name, arm.measured_on, "0", "-", "-"])
             continue
-        style = number_style([other.summary.mean for other in arms if other.summary and other.game == arm.game], 1)
+        rivals = [other.summary.mean for other in arms if other.summary and other.game == arm.game]
+        is_tiny = 0 < max(abs(one.low), abs(one.high)) < TINY
+        style = number_style([one.mean] if is_tiny else rivals, 1)
         spread = f"{one.spread} {one.low:{style}} to {one.high:{style}}" if one.seeds > 1 else one.spread
         rows.append([arm.name, arm.measured_on, str(one.seeds), f"{one.mean:{style}}", spread])
     return rows
