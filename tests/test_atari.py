@@ -28,6 +28,7 @@ def backgrounds(visual, steps=3, seed=0):
 
 
 @pytest.mark.parametrize("game", BACKGROUND_INDICES)
+@pytest.mark.slow
 def test_exactly_the_background_changes_on_every_frame(game):
     ours, theirs, rng = envs.NaturalBackground(raw(game), "#10E0F0"), raw(game), np.random.default_rng(0)
     for seed in (0, None):
@@ -73,6 +74,7 @@ def test_an_unreadable_file_is_named(tmp_path, name):
         envs.make_atari("Pong", str(tmp_path))
 
 
+@pytest.mark.slow
 def test_another_game_needs_its_background_colour_for_any_visual_but_plain():
     plain = envs.make_atari("SpaceInvadersNoFrameskip-v4").reset(seed=0)[0]
     assert np.median(plain, axis=(0, 1, 2)).tolist() == [0, 0, 0]
@@ -119,6 +121,7 @@ def test_steps_match_the_raw_emulator_and_v5_is_not_skipped_twice(max_pool):
 
 @pytest.mark.parametrize("game", BACKGROUND_INDICES)
 @pytest.mark.parametrize("size", [84, 250])
+@pytest.mark.slow
 def test_a_frame_is_the_whole_screen_shrunk_however_little_of_it_changed(game, size):
     env = envs.make_atari(game, "red", size=size, frame_stack=2)
     for seed in (0, None):
@@ -148,6 +151,7 @@ def test_lives_end_training_episodes_but_the_score_is_the_whole_games():
 
 
 @pytest.mark.parametrize("game", BACKGROUND_INDICES)
+@pytest.mark.slow
 def test_a_used_game_starts_under_a_seed_as_a_freshly_loaded_one_does(game):
     used = envs.make_atari(game).unwrapped
     rng = np.random.default_rng(0)

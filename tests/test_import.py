@@ -1,6 +1,7 @@
 """Other programs' models, checked against those programs."""
 
 import base64
+import io
 import json
 import os
 import pickle
@@ -10,15 +11,17 @@ import zipfile
 from pathlib import Path
 
 import gymnasium as gym
+import huggingface_hub
 import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch
 import transformers
 from conftest import PRETRAINED, call, finish, refusal, rows, start
+from gymnasium import spaces
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.torch_layers import NatureCNN
-from stable_baselines3.common.vec_env import VecFrameStack
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 from torch import nn
 from torch.nn import functional as F
 
@@ -27,7 +30,7 @@ import envs
 import stitch_eval
 from experiments.imports import import_a3c
 from stitch_eval import load_agent, stitch
-from tools import import_agent
+from tools import import_agent, vision_models
 from tools.import_agent import import_network
 
 PONG = PRETRAINED / "pong_plain"
@@ -36,6 +39,12 @@ NOISE = np.random.default_rng(0).integers(256, size=(5, 4, 84, 84), dtype=np.uin
 
 def their_pong():
     return VecFrameStack(make_atari_env("PongNoFrameskip-v4", seed=1), 4)
+
+
+class Screens(gym.Env):
+    def __init__(self, action_space, shape=(36, 36, 4)):
+        self.action_space = action_space
+        self.observation_space = spaces.Box(0, 255, shape, np.uint8)
 
 
 def sb3_model(algorithm, env=None, policy="CnnPolicy", **options):
@@ -78,6 +87,7 @@ class Trap:
         ("DQN", {"net_arch": [16]}),
     ],
 )
+@pytest.mark.slow
 def test_an_archive_gives_the_logits_and_values_that_stable_baselines3_gives(algorithm, options):
     model = sb3_model(algorithm, **options)
     for name, parameter in model.policy.named_parameters():
@@ -99,6 +109,7 @@ def test_an_archive_gives_the_logits_and_values_that_stable_baselines3_gives(alg
         assert len({agent.act(NOISE[0, ..., None]) for _ in range(20)}) > 1
 
 
+@pytest.mark.slow
 def test_it_acts_as_stable_baselines3_does_through_a_game_under_that_library_s_wrappers():
     theirs = their_pong()
     model = sb3_model("PPO", theirs)
@@ -131,6 +142,64 @@ def test_it_acts_as_stable_baselines3_does_through_a_game_under_that_library_s_w
     assert (expected == found)[3:].all(), "only the first stacks differ, which that library pads with black"
 
 
+def with_weights(weights):
+    """model.zip, with other weights."""
+    buffer = io.BytesIO()
+    torch.save(weights, buffer)
+    with zipfile.ZipFile("model.zip") as old, zipfile.ZipFile("edited.zip", "w") as new:
+        new.writestr("data", old.read("data"))
+        new.writestr("policy.pth", buffer.getvalue())
+    return "edited.zip"
+
+
+def test_the_shared_layers_of_an_old_archive_are_used():
+    model = sb3_model("PPO", Screens(spaces.Discrete(6)), net_arch=[512])
+    branches = model.policy.mlp_extractor
+    branches.value_net.load_state_dict(branches.policy_net.state_dict())  # which makes them one layer, as 1.6 had it
+    model.save("model.zip")
+    weights = {
+        key.replace("policy_net", "shared_net"): value
+        for key, value in model.policy.state_dict().items()
+        if not key.startswith(("pi_", "vf_", "mlp_extractor.value_net"))
+    }
+    stacks = NOISE[..., :36, :36].copy()
+    logits, values = outputs(imported(with_weights(weights)), stacks)
+    expected = model.policy.get_distribution(torch.from_numpy(stacks)).distribution.logits
+    torch.testing.assert_close(logits.log_softmax(1), expected)
+    torch.testing.assert_close(values, model.policy.predict_values(torch.from_numpy(stacks))[:, 0])
+
+
+@pytest.mark.parametrize("key", ["mlp_extractor.gate", "action_net.scale", "pi_features_extractor.cnn.0.bias"])
+def test_a_weight_with_no_place_is_named(key):
+    model = sb3_model("A2C", Screens(spaces.Discrete(6)))
+    model.save("model.zip")
+    assert key in refused(with_weights(model.policy.state_dict() | {key: torch.ones(32)}))
+
+
+@pytest.mark.parametrize("frames", [1, 4])
+@pytest.mark.slow
+def test_channels_that_may_be_colours_are_asked_about(frames, capsys):
+    game = envs.make_atari("Pong", size=36, frame_stack=1)
+    space = spaces.Box(0, 255, (36, 36, 3), np.uint8)
+    theirs = VecFrameStack(DummyVecEnv([lambda: gym.wrappers.TransformObservation(game, np.squeeze, space)]), frames)
+    model = sb3_model("DQN", theirs)
+    model.save("model.zip")
+    assert f"--frame-stack {frames} for colour frames, or --frame-stack {3 * frames} for grey" in refused("model.zip")
+    assert "for colour frames" in refused("model.zip", "--frame-stack", 2)
+    assert imported("model.zip", "--frame-stack", 3 * frames).setup.shape == (3 * frames, 36, 36, 1)
+
+    agent = imported("model.zip", "--frame-stack", frames)
+    assert "of 36 px in colour" in capsys.readouterr().out
+    theirs.reset()
+    seen = []
+    for _ in range(30):
+        stack, *_ = theirs.step([2])
+        seen.append(game.cameras[0].observation[0])
+    expected = model.q_net(model.policy.obs_to_tensor(stack)[0]).detach()
+    np.testing.assert_allclose(agent.network.policy(np.array([seen[-frames:]])), expected, atol=1e-6)
+
+
+@pytest.mark.slow
 def test_the_pickles_in_an_archive_are_never_opened():
     sb3_model("PPO").save("model.zip")
     trap = pickle.dumps(Trap())
@@ -162,7 +231,10 @@ class Doubled(NatureCNN):
         (lambda: sb3_model("PPO", features_extractor_class=Doubled), "Doubled"),
         (lambda: sb3_model("A2C", share_features_extractor=False), "share_features_extractor"),
         (lambda: sb3_model("A2C", activation_fn=nn.Softplus, net_arch=[4]), "Softplus"),
-        (lambda: sb3_model("A2C", gym.make("CarRacing-v3")), "(3, 96, 96)"),
+        (lambda: sb3_model("A2C", gym.make("CarRacing-v3")), "Box actions"),
+        (lambda: sb3_model("A2C", Screens(spaces.Discrete(6), (40, 36, 3))), "(3, 40, 36)"),
+        (lambda: sb3_model("A2C", Screens(spaces.MultiDiscrete([3, 3]))), "MultiDiscrete"),
+        (lambda: sb3_model("A2C", Screens(spaces.Discrete(18))), "full_action_space"),
     ],
 )
 def test_another_architecture_is_named(make, named):
@@ -182,6 +254,7 @@ def cleanrl_ppo(**more):
     return nn.ModuleDict({"network": nature(), "actor": nn.Linear(512, 6), "critic": nn.Linear(512, 1), **more})
 
 
+@pytest.mark.slow
 def test_cleanrl_s_state_dicts_give_their_networks_outputs():
     pixels = torch.from_numpy(NOISE) / 255
     ppo = cleanrl_ppo()
@@ -195,8 +268,19 @@ def test_cleanrl_s_state_dicts_give_their_networks_outputs():
     agent = imported("dqn_atari.cleanrl_model", "--visual", "Green", env_id="breakout")
     torch.testing.assert_close(outputs(agent, NOISE)[0], dqn.network(pixels))
     assert agent.setup.visual == "green"
+    assert agent.setup.grey == "last"
 
 
+@pytest.mark.parametrize("env_id", ["ALE/Pong-v5", "PongNoFrameskip-v0", "PongNoFrameskip-v4"])
+@pytest.mark.slow
+def test_actions_stick_as_they_do_under_the_id(env_id, capsys):
+    torch.save(cleanrl_ppo().state_dict(), "ppo.pt")
+    expected = gym.spec(env_id).kwargs["repeat_action_probability"]
+    assert imported("ppo.pt", env_id=env_id).make_env().ale.getFloat("repeat_action_probability") == expected
+    assert f"sticky actions {expected}" in capsys.readouterr().out
+
+
+@pytest.mark.slow
 def test_an_imported_agent_serves_as_driver_encoder_and_controller():
     torch.save(cleanrl_ppo().state_dict(), "ppo.pt")
     imported("ppo.pt")
@@ -212,7 +296,12 @@ def test_bad_input_gets_one_line():
     torch.save(cleanrl_ppo(lstm=nn.LSTM(512, 8)).state_dict(), "lstm.pt")
     torch.save({"model": cleanrl_ppo().state_dict(), "step": 3}, "nested.pt")
     Path("cut.zip").write_bytes(Path("ppo.pt").read_bytes()[:5000])
+    torch.save(cleanrl_ppo().state_dict() | {"network.1.running_mean": torch.ones(32)}, "normed.pt")
+    torch.save(cleanrl_ppo().state_dict() | {"actor.bias": torch.full([6], torch.nan)}, "diverged.pt")
     assert "lstm" in refused("lstm.pt")
+    assert "network.1.running_mean" in refused("normed.pt")
+    assert "not finite" in refused("diverged.pt")
+    assert "at random" in refused("ppo.pt", env_id="Pong-v4")
     assert "state_dict() alone" in refused("nested.pt")
     assert "damaged" in refused("cut.zip")
     assert "6 outputs" in refused("ppo.pt", env_id="Breakout")
@@ -231,6 +320,7 @@ def test_a_trained_agent_is_not_written_over():
     assert Path("run/agent.pt").read_bytes() == (PONG / "agent.pt").read_bytes()
 
 
+@pytest.mark.slow
 def test_another_program_s_file_given_to_stitch_eval_gets_the_import_command():
     sb3_model("PPO").save("model.zip")
     torch.save(cleanrl_ppo().state_dict(), "ppo.pt")
@@ -245,16 +335,19 @@ def test_another_program_s_file_given_to_stitch_eval_gets_the_import_command():
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.4]
 
 
-def vision_model(kind):
+def vision_model(kind, **processor):
     torch.manual_seed(0)
     if kind == "resnet":
         config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[64, 16], depths=[1, 1], layer_type="basic")
+    elif kind == "convnext":
+        config = transformers.ConvNextConfig(num_stages=2, hidden_sizes=[4, 4], depths=[1, 1])
     else:
-        config = transformers.ViTConfig(hidden_size=8, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8)
+        family = transformers.ViTMAEConfig if kind == "mae" else transformers.ViTConfig
+        config = family(hidden_size=8, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8)
     model = transformers.AutoModel.from_config(config)
     model(torch.rand(2, 3, 224, 224))  # so that batch norm has statistics of its own
     model.save_pretrained(kind)
-    Path(kind, "preprocessor_config.json").write_text(json.dumps({"image_mean": MEAN, "image_std": STD}))
+    Path(kind, "preprocessor_config.json").write_text(json.dumps({"image_mean": MEAN, "image_std": STD} | processor))
     return model.eval()
 
 
@@ -265,6 +358,7 @@ def frames_and_pixels(agent):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_convolutional_model_is_cut_pooled_and_opens_without_transformers(monkeypatch):
     model = vision_model("resnet")
     agent = imported("resnet/", "--visual", "red", env_id="CarRacing")
@@ -288,6 +382,7 @@ def test_a_convolutional_model_is_cut_pooled_and_opens_without_transformers(monk
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_transformer_gives_its_patches_for_each_frame():
     model = vision_model("vit")
     config = Path("vit/config.json")
@@ -299,6 +394,58 @@ def test_a_transformer_gives_its_patches_for_each_frame():
     assert "use 0 to 2" in refused("vit", "--stage", 3)
 
 
+@pytest.mark.parametrize(("kind", "size"), [("vit", 96), ("convnext", 88)])  # patches of 16, and of 4 and then 2
+@pytest.mark.slow
+def test_a_size_at_which_pixels_would_go_unseen_is_refused(kind, size):
+    vision_model(kind)
+    assert f"last rows and columns at 84 px: use --size {size}" in refused(kind, "--stage", 2, "--size", 84)
+
+
+@torch.no_grad()
+@pytest.mark.slow
+def test_a_masked_autoencoder_gives_every_patch_in_its_place():
+    model = vision_model("mae")
+    agent = imported("mae")
+    assert agent.setup.size == 96
+    frames, pixels = frames_and_pixels(agent)
+    model.config.mask_ratio = 0.0
+    in_order = torch.arange(36.0).expand(8, 36)
+    tokens = model(pixels, noise=in_order, output_hidden_states=True, interpolate_pos_encoding=True).hidden_states[1]
+    np.testing.assert_allclose(agent.encode(frames).reshape(8, 8, 36), tokens[:, 1:].mT, atol=1e-4)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("settings", "by_hand"),
+    [
+        ({"feature_extractor_type": "MobileViTFeatureExtractor"}, lambda pixels: pixels.flip(-1) / 255),
+        (
+            {"image_processor_type": "EfficientNetImageProcessor", "rescale_offset": True, "rescale_factor": 1 / 127.5},
+            lambda pixels: (pixels / 127.5 - 1 - torch.tensor(MEAN)) / torch.tensor(STD) ** 2,
+        ),
+    ],
+)
+def test_pixels_are_prepared_as_the_model_s_own_processor_does_it(settings, by_hand):
+    vision_model("resnet", **settings)
+    _, processor = vision_models.load_model("resnet")
+    pixels = torch.randint(256, (1, 5, 5, 3))
+    found = vision_models.colour_map("resnet", processor)(pixels.permute(0, 3, 1, 2) / 255)
+    np.testing.assert_allclose(found.permute(0, 2, 3, 1), by_hand(pixels), atol=1e-4)
+
+
+def test_a_model_on_the_hub_is_refused_for_its_true_cause(monkeypatch):
+    model = vision_model("resnet")
+    Path("resnet/model.safetensors").unlink()
+    torch.save(model.state_dict(), "resnet/pytorch_model.bin")
+    Path("other").mkdir()
+    Path("other/config.json").write_text(json.dumps({"architecture": "resnet18", "pretrained_cfg": {}}))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, allow_patterns: name.partition("/")[2])
+    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", None)  # it would ask the Hub for a conversion
+    assert "no safetensors weights" in refused("someone/resnet")
+    assert "timm.create_model" in refused("timm/other")
+
+
+@pytest.mark.slow
 def test_a_model_s_own_code_and_pickles_are_refused():
     model = vision_model("resnet")
     config = Path("resnet/config.json")
@@ -311,6 +458,10 @@ def test_a_model_s_own_code_and_pickles_are_refused():
 
     config.write_text(json.dumps(honest | {"depths": [2, 1]}))
     assert "lacks weights" in refused("resnet")
+
+    one_stage = {"depths": [1], "hidden_sizes": [64], "out_features": None, "out_indices": None}
+    config.write_text(json.dumps(honest | one_stage))
+    assert "no place for, such as encoder.stages.1" in refused("resnet")
 
     config.write_text(json.dumps(honest))
     Path("resnet/model.safetensors").unlink()
@@ -335,6 +486,7 @@ class Residual(nn.Module):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_network_of_any_class_opens_without_that_class():
     encoder, controller = Residual(), nn.Linear(162, 6)
     setup = load_agent(PONG).setup
@@ -349,6 +501,7 @@ def test_a_network_of_any_class_opens_without_that_class():
 
 
 @pytest.mark.skipif("BABY_A3C" not in os.environ, reason="set BABY_A3C to baby-a3c's pong-v4/model.40.tar")
+@pytest.mark.slow
 def test_a_stranger_s_encoder_wins_points_for_our_controller():
     joined = stitch(import_a3c(os.environ["BABY_A3C"]), load_agent(PONG), method="tuned", num_anchors=4000)
     assert np.mean(joined.evaluate(episodes=2, max_steps=600)) > 0
@@ -372,6 +525,7 @@ class Applies(nn.Module):
         (lambda x: x.mean(0, keepdim=True), "each of a batch"),
     ],
 )
+@pytest.mark.slow
 def test_a_network_that_cannot_be_stored_is_named(function, named):
     with pytest.raises(envs.Refusal, match=named) as error:
         import_network(Applies(function), load_agent(PONG).setup)

@@ -1,8 +1,9 @@
 """Any network as a Graph, which opens without the code that defined it."""
 
+import contextlib
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,30 @@ from torch import Tensor, fx, nn
 
 from envs import Refusal
 from stitch_eval import Graph
+
+
+@contextlib.contextmanager
+def traceable() -> Iterator[None]:
+    """Full precision on the CPU, and settings that torch.export can run under. The caller's are put back."""
+    backends: Any = torch.backends
+    on_cpu = (backends.mkldnn.matmul, backends.mkldnn.conv)
+    on_gpu = (backends.cudnn.conv, backends.cudnn.rnn)
+    before = [(part, part.fp32_precision) for part in (backends.cudnn, *on_gpu, *on_cpu)]
+    try:
+        for part in on_cpu:
+            part.fp32_precision = "ieee"
+        for part in on_gpu:
+            part.fp32_precision = "tf32"
+        try:
+            _ = backends.cudnn.allow_tf32  # torch.export reads this older switch, which raises unless the two agree
+        except RuntimeError:
+            for part in on_gpu:
+                part.fp32_precision = "ieee"
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's, about its own insides
+            yield
+    finally:
+        for part, precision in before:
+            part.fp32_precision = precision
 
 
 def batch_norm(x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, momentum: float, eps: float) -> Any:
@@ -31,9 +56,8 @@ def operators_of(module: nn.Module, example: Tensor) -> fx.GraphModule:
         if function.overloadpacket.__name__ in Graph.OPERATORS:
             table.pop(function)
     table[torch.ops.aten._native_batch_norm_legit_no_training.default] = batch_norm
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's, about its own insides
-        program = torch.export.export(module, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
-        return program.run_decompositions(table).module(check_guards=False)
+    program = torch.export.export(module, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    return program.run_decompositions(table).module(check_guards=False)
 
 
 def as_graph(traced: fx.GraphModule, example: Tensor) -> Graph:
@@ -92,6 +116,7 @@ def as_graph(traced: fx.GraphModule, example: Tensor) -> Graph:
     return graph
 
 
+@traceable()
 def trace(layers: nn.Sequential, shape: Sequence[int], name: str) -> Graph:
     """A copy of the layers as a Graph, checked against them on batches of other sizes."""
     layers = copy.deepcopy(layers).cpu().float().eval()

@@ -52,6 +52,16 @@ def game_id(env_id: str) -> str:
     return games[name]
 
 
+def own_sticky_actions(env_id: str) -> float:
+    """How often the game repeats an action when Gymnasium makes it under this very id."""
+    return 0.25 if re.search(r"-v[05]$", env_id.strip().lower()) else 0.0
+
+
+def skips_at_random(env_id: str) -> bool:
+    """Whether Gymnasium, under this very id, holds each action for 2 to 4 frames."""
+    return bool(re.search(r"(?<!noframeskip)(?<!deterministic)-v[04]$", env_id.strip().lower()))
+
+
 def needs_max_pool(env_id: str) -> bool:
     """Many games draw their sprites on alternate frames, so that one frame shows only some of them."""
     return short_name(env_id) not in STEADY_GAMES
@@ -73,6 +83,16 @@ class Camera:
     @property
     def observation(self) -> np.ndarray:
         return np.array(self.stack)
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """How a frame is made, for those who would make it themselves."""
+        rows = self.shrinker.rows
+        shrinking = {False: "resize", True: "grey, resize", "last": "resize, grey"}[self.shrinker.grey]
+        return {
+            "rows": "all" if rows == slice(None) else [rows.start, rows.stop],
+            "order": f"max_pool over an action's last two screens, crop to rows, {shrinking}",
+        }
 
     def start(self) -> None:
         self.stack = [self.shrinker.look()] * self.frame_stack
@@ -122,6 +142,7 @@ class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.RecordC
         self.noop_max = noop_max
         self.observation_space = gym.spaces.Box(0, 255, (frame_stack, size, size, 1 if grey else 3), np.uint8)
         self.metadata = {**env.metadata, "render_modes": ["rgb_array"], "render_fps": 60 / frame_skip}
+        self.metadata["preprocessing"] = self.cameras[0].recipe
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As with Gymnasium's own games, a copy has the same settings and needs a reset."""
