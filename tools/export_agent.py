@@ -9,26 +9,31 @@ import copy
 import importlib.util
 import json
 import logging
+import math
 import sys
-import warnings
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 import tyro
 from torch import Tensor, nn
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # a checkout needs no install
+if __name__ == "__main__":  # a checkout needs no install
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+    __package__ = "tools"
 
 import envs
-from envs import Refusal
-from envs.files import write_file
+from envs import Refusal, files
 from stitch_eval import Agent, Player, load_agent, parse_flags, run_command
 
+from .tracing import traceable
+
 PRODUCER = "zero-shot-stitching"
-MAX_BYTES = 2**31  # all that one ONNX file can hold
+ONNX_FILE_BYTES = 2**31  # all that one can hold
 TOLERANCE = 1e-3  # of the largest output
 
 
@@ -42,66 +47,121 @@ class Args:
     """code that the agent's layers or environment need; it is run"""
 
 
-class Outputs(nn.Module):
-    """Observations to the controller's outputs."""
+class DiscreteAction(nn.Module):
+    """Logits to the likeliest action, as the env numbers it."""
 
-    def __init__(self, network: Agent) -> None:
+    def __init__(self, numbers: Iterable[int]) -> None:
         super().__init__()
-        self.network = copy.deepcopy(network).cpu()
+        self.numbers = nn.Buffer(torch.tensor(list(numbers)))
+        self.about = {"type": "Discrete", "of_each_logit": self.numbers.tolist()}
 
-    def forward(self, observations: Tensor) -> Tensor:
-        return self.network(observations)[0]
+    def forward(self, logits: Tensor) -> Tensor:
+        return self.numbers[logits.argmax(1)]
 
 
-def sample_play(agent: Player, count: int = 17) -> np.ndarray:
+class BoxAction(nn.Module):
+    """Means and log deviations to the likeliest action, in the env's units, bounds, shape and type."""
+
+    def __init__(self, space: gym.spaces.Box, middle: np.ndarray, radius: np.ndarray) -> None:
+        super().__init__()
+        self.middle = nn.Buffer(torch.tensor(middle, dtype=torch.float64))
+        self.radius = nn.Buffer(torch.tensor(radius, dtype=torch.float64))
+        self.low = nn.Buffer(torch.tensor(space.low.ravel(), dtype=torch.float64))
+        self.high = nn.Buffer(torch.tensor(space.high.ravel(), dtype=torch.float64))
+        self.shape = space.shape
+        self.dtype = getattr(torch, str(space.dtype))
+        self.about: dict[str, Any] = {"type": "Box", "shape": space.shape}
+        for name, values in self.named_buffers():
+            self.about[name] = [value if math.isfinite(value) else None for value in values.tolist()]
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        means = outputs[:, : len(self.middle)].double()
+        action = (self.middle + self.radius * means).maximum(self.low).minimum(self.high)
+        return action.reshape(-1, *self.shape).to(self.dtype)
+
+
+def own_action(setup: envs.Setup, env: Any) -> DiscreteAction | BoxAction:
+    """Undoes what `envs` puts between a controller and Gymnasium's env: a task's buttons, or `PlainActions`."""
+    space = env.get_wrapper_attr("theirs") if env.has_wrapper_attr("theirs") else env.action_space
+    if envs.is_continuous(space):
+        return BoxAction(space, env.get_wrapper_attr("middle"), env.get_wrapper_attr("radius"))
+    return DiscreteAction(setup.suite.buttons(setup.task) or range(space.start, space.start + space.n))
+
+
+class Outputs(nn.Module):
+    """Observations to the controller's outputs and the env's action, or to an encoder's latents."""
+
+    def __init__(self, network: Agent, action: nn.Module | None) -> None:
+        super().__init__()
+        self.network = network
+        self.action = action
+
+    def forward(self, observations: Tensor) -> tuple[Tensor, ...]:
+        logits, _ = self.network(observations)
+        return (logits, self.action(logits)) if self.action else (logits,)
+
+
+def on_the_cpu(agent: Player) -> Player:
+    """A copy to convert and to check against, since a GPU's TF32 is further off than the file may be."""
+    network = copy.deepcopy(agent.network).cpu().eval()
+    network.load_state_dict(network.state_dict())  # a relative head then works out its basis again
+    return replace(agent, network=network)
+
+
+def sample_play(env: envs.Env, count: int = 17) -> np.ndarray:
     """Observations from random play, to check the file on."""
     rng = np.random.default_rng(0)
     observations = []
-    with agent.make_env() as env:
-        env.reset(seed=envs.VALIDATION_SEEDS[0])
-        for _ in range(8 * count):
-            observation, _, terminated, truncated, _ = env.step(envs.random_action(env.action_space, rng))
-            observations.append(observation)
-            if terminated or truncated:
-                env.reset()
+    env.reset(seed=envs.VALIDATION_SEEDS[0])
+    for _ in range(8 * count):
+        observation, _, terminated, truncated, _ = env.step(envs.random_action(env.action_space, rng))
+        observations.append(observation)
+        if terminated or truncated:
+            env.reset()
     return np.array(observations[::8])
 
 
-def metadata(agent: Player, folder: Path) -> dict[str, str]:
-    """`setup` makes the env with this project's `envs`. `preprocessing` is for those who make their own."""
-    setup = agent.setup
-    preprocessing = setup.preprocessing | {
+def preprocessing(setup: envs.Setup, env: envs.Env) -> dict[str, Any]:
+    """For those who make their own observations. An env may do more than resize its picture, and then says so."""
+    about: dict[str, Any] = setup.preprocessing | {
+        "grey": bool(setup.grey),
         "input": "uint8 (batch, frame_stack, size, size, channels), from 0 to 255; the file scales the pixels itself",
         "channels": "grey, by OpenCV's COLOR_RGB2GRAY" if setup.grey else "RGB",
         "stack": "one frame for each action, oldest first; an episode's first frame fills the stack",
         "resize": "to a square, by OpenCV's INTER_AREA",
+        "order": "resize",
     }
-    if setup.is_atari:
-        rows = envs.atari.PLAYFIELDS.get(envs.atari.short_name(setup.env_id)) if setup.crop else None
-        preprocessing["rows"] = [rows.start, rows.stop] if rows else "all"
-        preprocessing["order"] = "max_pool over an action's last two screens, crop to rows, grey, resize"
+    about |= env.metadata.get("preprocessing", {})
+    if setup.change:
+        about["order"] += f", {setup.change}"
+    if setup.grey and "grey" not in about["order"]:
+        about["order"] += ", grey"
+    return about
 
-    entries = {"setup": json.dumps(setup.stored(folder)), "preprocessing": json.dumps(preprocessing)}
-    if agent.origin["controller"] is None:
+
+def metadata(agent: Player, env: envs.Env, action: DiscreteAction | BoxAction | None, folder: Path) -> dict[str, str]:
+    """`setup` makes the env with this project's `envs`."""
+    setup = agent.setup
+    entries = {"setup": json.dumps(setup.stored(folder)), "preprocessing": json.dumps(preprocessing(setup, env))}
+    if action is None:
         return entries | {"output": "the encoder's latents, with an observation's frames end to end"}
     if agent.continuous:
         entries["output"] = "the actions' means, then their log deviations"
     else:
         entries["output"] = "a Q-value for each action" if agent.is_greedy else "a logit for each action"
-    return entries | {"actions": "sampled" if agent.sampled else "greedy"}
+    return entries | {"actions": "sampled" if agent.sampled else "greedy", "action_space": json.dumps(action.about)}
 
 
-def convert(agent: Player, example: np.ndarray) -> Any:
+def convert(outputs: Outputs, example: np.ndarray) -> Any:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns that torchvision is absent
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's, about its own insides
-        program = torch.onnx.export(
-            Outputs(agent.network).eval(),
-            (torch.from_numpy(example),),
-            input_names=["observations"],
-            output_names=["logits" if agent.origin["controller"] else "latents"],
-            dynamic_shapes=({0: "batch"},),
-            verbose=False,
-        )
+    program = torch.onnx.export(
+        outputs.eval(),
+        (torch.from_numpy(example),),
+        input_names=["observations"],
+        output_names=["logits", "action"] if outputs.action else ["latents"],
+        dynamic_shapes=({0: "batch"},),
+        verbose=False,
+    )
     assert program is not None
     model = program.model_proto
     model.producer_name = PRODUCER
@@ -120,7 +180,7 @@ def largest_error(content: bytes, agent: Player, observations: np.ndarray) -> fl
     expected = agent.network.policy(observations)
     errors = []
     for count in (1, len(observations)):
-        [found] = session.run(None, {"observations": observations[:count]})
+        found = session.run(None, {"observations": observations[:count]})[0]
         errors.append(np.abs(found - expected[:count]).max())
     return float(np.max(errors) / (np.abs(expected).max() + 1e-12))
 
@@ -141,6 +201,7 @@ def check_out(path: Path) -> None:
 
 
 @torch.no_grad()
+@traceable()
 def export(agent: Player, out: str | Path) -> float:
     """Write the file, and return its largest error under ONNX Runtime."""
     for package in ("onnx", "onnxruntime", "onnxscript"):
@@ -148,13 +209,17 @@ def export(agent: Player, out: str | Path) -> float:
             raise Refusal(f'exporting needs {package}: pip install ".[export]"')
     path = Path(out).expanduser()
     check_out(path)
-    if sum(tensor.nbytes for tensor in agent.network.state_dict().values()) >= MAX_BYTES:
+    if sum(tensor.nbytes for tensor in agent.network.state_dict().values()) >= ONNX_FILE_BYTES:
         raise Refusal(f"{agent.name} holds over 2 GiB, the limit of one ONNX file: export a smaller agent")
 
-    observations = sample_play(agent)
+    agent = on_the_cpu(agent)
+    with agent.make_env() as env:
+        observations = sample_play(env)
+        action = own_action(agent.setup, env) if agent.origin["controller"] else None
+        entries = metadata(agent, env, action, path.parent)
     try:
-        model = convert(agent, observations[:2])
-        for key, value in metadata(agent, path.parent).items():
+        model = convert(Outputs(agent.network, action), observations[:2])
+        for key, value in entries.items():
             model.metadata_props.add(key=key, value=value)
         content = model.SerializeToString()
         error = largest_error(content, agent, observations)
@@ -164,7 +229,10 @@ def export(agent: Player, out: str | Path) -> float:
     if not error <= TOLERANCE:
         cause = f"ONNX Runtime is {error:.2%} off the outputs of {agent.name}, so nothing was written"
         raise Refusal(f"{cause}: look for a layer that is random or keeps a state")
-    write_file(path, content)
+    with files.lock(path):
+        if path.exists() and path.read_bytes() != content:
+            raise Refusal(f"exporting would write over another export at {path}: delete it, or choose another --out")
+        files.write_file(path, content)
     return error
 
 
