@@ -76,6 +76,8 @@ class Args:
     """the side of a frame, in pixels"""
     frame_stack: int | None = None
     """frames in an observation"""
+    pixels: Literal["auto", "rgba", "frames", "render"] | None = None
+    """Gymnasium envs: how to read the picture, as for ppo_gym.py"""
     crop: bool | None = None
     """Atari: show only the playfield"""
     max_pool: bool | None = None
@@ -93,7 +95,7 @@ class Args:
     device: str = "auto"
     """cpu, cuda, cuda:N, or auto for a CUDA GPU if there is one"""
     num_workers: int | None = None
-    """the most processes that may play CarRacing or Atari, this one included; by default one for each core"""
+    """the most processes that may play at once; by default one for each core"""
     track: bool = False
     """log to Weights & Biases; always on under a sweep"""
     wandb_project_name: str | None = None
@@ -104,7 +106,7 @@ class Args:
 
 RECORDING_FLAGS = ("drivers", "random_actions", "num_anchors", "steps", "selection", "pairing", "seed")
 GAME_FLAGS = ("task", "frame_skip", "renderer", "sticky_actions")
-VIEW_FLAGS = ("size", "frame_stack", "crop", "max_pool", "background")
+VIEW_FLAGS = ("size", "frame_stack", "pixels", "crop", "max_pool", "background")
 
 
 def values_of(args: Args, names: tuple[str, ...]) -> dict[str, Any]:
@@ -163,7 +165,7 @@ class Profiles(nn.Module):
 class RelativeHead(nn.Module):
     """A latent's cosine similarity to each anchor's, after both are standardised by the anchors."""
 
-    anchors: Tensor  # their latents, (anchors, width); after changing them in place, call `refresh`
+    anchors: Tensor  # their latents, (anchors, width); after changing them, call `refresh`
 
     def __init__(self, num_anchors: int, width: int, decorrelate: bool = False) -> None:
         super().__init__()
@@ -177,7 +179,7 @@ class RelativeHead(nn.Module):
 
     def forward(self, latents: Tensor, anchors: Tensor | None = None) -> Tensor:
         mean, scale, directions = self.kept_basis if anchors is None else self.basis_of(anchors)
-        return F.normalize((latents - mean) * scale, dim=-1) @ directions.T  # (batch, frames, anchors)
+        return F.normalize((latents - mean) * scale, dim=-1) @ directions.T
 
     def basis_of(self, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """All that depends on the anchors alone: each unit's mean and scale, and a direction for each anchor."""
@@ -203,11 +205,6 @@ class RelativeHead(nn.Module):
         """Work out the basis once for all the steps to come, and in place, as a CUDA graph needs."""
         for kept, value in zip(self.kept_basis, self.basis_of(self.anchors), strict=True):
             kept.resize_as_(value).copy_(value)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == "anchors":
-            self.refresh()
 
 
 class Controller(nn.Module):
@@ -239,7 +236,8 @@ class Agent(nn.Module):
         return self.encoder.centre.device
 
     def encode(self, observations: Tensor) -> Tensor:
-        return across(self.bridge, self.encoder(observations))
+        latents = self.encoder(observations)
+        return across(self.bridge, latents[:, None] if latents.ndim == 2 else latents)  # as ppo_gym.py's gives them
 
     def decide(self, latents: Tensor) -> tuple[Tensor, Tensor]:
         return self.controller(self.head(latents))
@@ -276,7 +274,10 @@ def choose_game(args: Args, agents: list[Trained]) -> envs.Setup:
         raise Refusal(f"{agents[0].name} plays {game.env_id}, not {args.env_id}: leave out --env-id")
     if args.preset:
         game = game.under(**envs.Setup.from_preset(game.env_id, args.preset).preprocessing)
-    return game.under(**values_of(args, GAME_FLAGS + VIEW_FLAGS))
+    given = values_of(args, GAME_FLAGS + VIEW_FLAGS)
+    if not agents:
+        game = game.under(**envs.own_stack(game.under(*args.visuals[:1], **given)))
+    return game.under(**given)
 
 
 def check_agent(agent: Trained, game: envs.Setup) -> None:
@@ -294,7 +295,7 @@ def choose_views(args: Args, game: envs.Setup, drivers: list[Trained], encoders:
         changes = game.preprocessing if args.preset else values_of(args, VIEW_FLAGS)
         views = [game.seen_as(agent.setup).under(**changes) for agent in drivers] or [game]
     for view in views:
-        view.make().close()  # whatever cannot be drawn is refused before any driving
+        envs.look(view)  # whatever cannot be drawn or seen is refused before any driving
     return list({str(view.view): view for view in views}.values())
 
 
@@ -370,7 +371,7 @@ def new_set(args: Args, path: Path, named: list[Trained | str], encoders: list[T
                 stored.recording = anchors.recording
                 anchors = stored
             for view in views:
-                anchors.draw(view)
+                anchors.draw(view, args.num_workers)
         anchors.write(path)
     return anchors
 
@@ -386,7 +387,7 @@ def add_views(args: Args, path: Path, encoders: list[Trained]) -> envs.Anchors:
         views = choose_views(args, game, [], encoders)
         envs.check_total([(anchors.count, view) for view in views])
         for view in views:
-            anchors.draw(view)
+            anchors.draw(view, args.num_workers)
         anchors.write(path)
     return anchors
 
@@ -394,6 +395,7 @@ def add_views(args: Args, path: Path, encoders: list[Trained]) -> envs.Anchors:
 def experiment(args: Args) -> None:
     envs.keep_freed_memory()
     torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False  # so that an agent acts on a GPU as it does on the CPU
     device = pick_device(args.device)
     scripts = [load_script(name) for name in args.script]
     envs.import_named(args.env_id or "")
@@ -403,7 +405,7 @@ def experiment(args: Args) -> None:
 
     with start_wandb(args, path.stem) if args.track else contextlib.nullcontext() as run:
         anchors = add_views(args, path, encoders) if args.add else new_set(args, path, drivers, encoders)
-        sheet = envs.write_sheet(anchors, path)
+        sheet = envs.write_sheet(path, anchors.samples())
         if run:
             run.log({"num_anchors": anchors.count})
             run.log_artifact(str(path), name=f"anchors-{anchors.id}", type="dataset")
@@ -473,34 +475,23 @@ class Graph(nn.Module):
         return slots["output"]
 
 
-def agent_path(name: str | os.PathLike[str]) -> Path:
-    path = Path(name).expanduser()
-    return path / "agent.pt" if path.is_dir() else path
-
-
-def load_torch(path: Path, kind: str) -> dict[str, Any]:
-    """An agent or a checkpoint."""
-    with files.reading(path, kind):
+def read_agent_file(path: Path) -> dict[str, Any]:
+    with files.reading(path, "agent"):
         content = torch.load(path, map_location="cpu", weights_only=True)
         if "kind" not in content:
             raise files.foreign_model(path)
-        if content["kind"] != kind:
-            raise Refusal(f"{path} is of kind {content['kind']!r}, not {kind!r}: name the {kind} file instead")
+        if content["kind"] != "agent":
+            raise Refusal(f"{path} is of kind {content['kind']!r}, not 'agent': name the agent file instead")
         if content["format_version"] > FORMAT_VERSION:
             raise Refusal(f"{path} has format {content['format_version']}, newer than this release reads: upgrade")
         return upgrade(content)
 
 
 def upgrade(content: dict[str, Any]) -> dict[str, Any]:
-    """Fill in what an earlier release did not store, and drop what it stored to no purpose."""
-    if content.get("anchors"):
+    """Fill in what release 0.1.0 did not store."""
+    if content["anchors"]:
         content["anchors"].setdefault("decorrelate", False)
     content.setdefault("continuous", False)
-    identity = content.get("identity", {})
-    if identity.pop("layers", None):
-        identity.setdefault("decorrelate", False)
-        identity.update(init_from=None, freeze=None, off_road_cost=0.0)
-        identity["visual"] = envs.Setup(identity.get("env_id", "CarRacing"), identity["visual"]).content
     return content
 
 
@@ -559,14 +550,15 @@ def behind_fronts(described: dict[str, Any], trained: nn.Sequential) -> nn.Seque
 def rebuild(file: dict[str, Any], encoder_script: ModuleType | None, controller_script: ModuleType | None) -> Agent:
     """An agent from its file's description, or with either half made by a script. Raises why it cannot be done."""
     expected = file["probe"]["logits"]
+    inputs = {name: file["encoder"][name] for name in ("per_frame", "scale", "motion")}
+    centre = file["weights"]["encoder.centre"].tolist()
     if encoder_script:
         encoder = made_by(encoder_script, file["encoder"]["settings"], expected.shape[1]).encoder
-        encoder.layers = behind_fronts(file["encoder"]["layers"], encoder.layers)
-        encoder.scale = file["encoder"]["scale"]
-        encoder.motion = file["encoder"]["motion"]
+        vars(encoder).update(inputs)  # a trainer has only those that it uses
+        layers = behind_fronts(file["encoder"]["layers"], encoder.layers)
+        if layers is not encoder.layers:
+            encoder = Encoder(layers, centre=centre, **inputs)
     else:
-        inputs = {name: file["encoder"][name] for name in ("per_frame", "scale", "motion")}
-        centre = file["weights"]["encoder.centre"].tolist()
         with torch.device("meta"):  # nothing is allocated: the file's own tensors become the weights
             encoder = Encoder(build(file["encoder"]["layers"]), centre=centre, **inputs)
     if controller_script:
@@ -593,7 +585,7 @@ def rebuild(file: dict[str, Any], encoder_script: ModuleType | None, controller_
 
 def open_agent(path: Path, scripts: list[ModuleType]) -> tuple[Agent, envs.Setup, dict[str, Any]]:
     """An agent file's network, setup and content."""
-    file = load_torch(path, "agent")
+    file = read_agent_file(path)
     with files.reading(path, "agent"), path.open("rb") as stream:
         setup = envs.Setup.from_stored(file["setup"], path.parent)
         file["hash"] = hashlib.file_digest(stream, "sha256").hexdigest()
@@ -601,8 +593,9 @@ def open_agent(path: Path, scripts: list[ModuleType]) -> tuple[Agent, envs.Setup
         for half in halves:
             visual = files.from_hint(half["settings"].get("visual", setup.visual), path.parent)
             half["settings"] = half["settings"] | {"visual": visual}
-        if sum(one.nbytes for one in (file["probe"]["observations"], *file["weights"].values())) > files.MAX_BYTES:
-            raise Refusal(f"{path} holds over {files.MAX_BYTES >> 30} GiB of tensors, the limit: use a smaller agent")
+        size = sum(one.nbytes for one in (file["probe"]["observations"], *file["weights"].values()))
+        if size > files.MAX_FILE_BYTES:
+            raise Refusal(f"{path} holds over {files.MAX_FILE_BYTES >> 30} GiB, the limit: use a smaller agent")
 
     trainers = [script for script in scripts if hasattr(script, "make_agent")]
     failures = []
@@ -620,7 +613,7 @@ def open_agent(path: Path, scripts: list[ModuleType]) -> tuple[Agent, envs.Setup
 
 
 def load_trained(name: str, scripts: list[ModuleType], device: torch.device) -> Trained:
-    network, setup, file = open_agent(agent_path(name), scripts)
+    network, setup, file = open_agent(files.agent_path(name), scripts)
     return Trained(name, network.to(device), setup, file)
 
 
@@ -717,7 +710,7 @@ def respell(flag: str, words: list[str], hint: Any) -> list[str]:
     return [flag, *words]
 
 
-def parse_flags(kind: Any, argv: list[str], description: str | None, defaults: dict[str, Any] | None = None) -> Any:
+def parse_flags(kind: Any, argv: list[str], description: str | None) -> Any:
     """A dataclass of flags. A list that is given twice has the items of both."""
     hints = {f"--{name.replace('_', '-')}": hint for name, hint in get_type_hints(kind).items()}
     positional: list[str] = []
@@ -734,13 +727,12 @@ def parse_flags(kind: Any, argv: list[str], description: str | None, defaults: d
         if equals:
             words.append(value)
     respelled = [word for flag, words in given.items() for word in respell(flag, words, hints.get(flag))]
-    default = kind(**defaults) if defaults else tyro.MISSING_NONPROP
-    return tyro.cli(kind, args=positional + respelled, default=default, description=description)
+    return tyro.cli(kind, args=positional + respelled, description=description)
 
 
 def check_ranges(args: Args) -> None:
     for name, (low, high) in RANGES.items():
-        value = getattr(args, name, None)
+        value = getattr(args, name)
         if value is not None and not low <= value <= high:
             raise Refusal(f"--{name.replace('_', '-')} is {value:,}: use {low:,} to {high:,}")
 
@@ -772,22 +764,28 @@ def parse_args(argv: list[str]) -> Args:
 
 def pick_device(name: str) -> torch.device:
     name = name.lower()
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
         raise Refusal(f"unknown device {name!r}: use cpu, cuda, cuda:N or auto")
+    device = torch.device(name.replace("auto", "cuda" if torch.cuda.is_available() else "cpu"))
     try:
-        torch.ones(1, device=name).sum().item()  # an old driver or an old card fails only once it has work to do
+        torch.ones(1, device=device).sum().item()  # an old driver or an old card fails only once it has work to do
     except (RuntimeError, AssertionError) as error:
-        raise Refusal(f"the device {name} cannot be used ({str(error).splitlines()[0]}): choose cpu") from None
-    return torch.device(name)
+        cause = f"the device {device} cannot be used ({str(error).splitlines()[0]})"
+        if name != "auto":
+            raise Refusal(f"{cause}: install a torch that is built for it, or choose cpu") from None
+        print(f"Using the CPU, since {cause}.", file=sys.stderr)
+        return torch.device("cpu")
+    return device
 
 
 def run_command(command: Callable[[], object]) -> None:
     """End with one line for what the user can mend, and with a traceback for anything else."""
     try:
         command()
-    except Refusal as error:
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`
+        os._exit(141)
+    except (Refusal, PermissionError) as error:
         sys.exit(f"error: {' '.join(str(error).splitlines())}")
     except (torch.OutOfMemoryError, MemoryError) as error:
         sys.exit(f"error: out of memory ({str(error).partition('. ')[0]}): free some, or choose another --device")

@@ -96,7 +96,7 @@ class Args:
     device: str = "auto"
     """cpu, cuda, cuda:N, or auto for a CUDA GPU if there is one"""
     num_workers: int | None = None
-    """the most processes that may play CarRacing or Atari, this one included; by default one for each core"""
+    """the most processes that may play at once; by default one for each core"""
     torch_threads: int = 1
     """torch's CPU threads; more change the rounding"""
     track: bool = False
@@ -159,7 +159,7 @@ class Profiles(nn.Module):
 class RelativeHead(nn.Module):
     """A latent's cosine similarity to each anchor's, after both are standardised by the anchors."""
 
-    anchors: Tensor  # their latents, (anchors, width); after changing them in place, call `refresh`
+    anchors: Tensor  # their latents, (anchors, width); after changing them, call `refresh`
 
     def __init__(self, num_anchors: int, width: int, decorrelate: bool = False) -> None:
         super().__init__()
@@ -173,7 +173,7 @@ class RelativeHead(nn.Module):
 
     def forward(self, latents: Tensor, anchors: Tensor | None = None) -> Tensor:
         mean, scale, directions = self.kept_basis if anchors is None else self.basis_of(anchors)
-        return F.normalize((latents - mean) * scale, dim=-1) @ directions.T  # (batch, frames, anchors)
+        return F.normalize((latents - mean) * scale, dim=-1) @ directions.T
 
     def basis_of(self, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """All that depends on the anchors alone: each unit's mean and scale, and a direction for each anchor."""
@@ -199,11 +199,6 @@ class RelativeHead(nn.Module):
         """Work out the basis once for all the steps to come, and in place, as a CUDA graph needs."""
         for kept, value in zip(self.kept_basis, self.basis_of(self.anchors), strict=True):
             kept.resize_as_(value).copy_(value)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == "anchors":
-            self.refresh()
 
 
 class Controller(nn.Module):
@@ -235,7 +230,8 @@ class Agent(nn.Module):
         return self.encoder.centre.device
 
     def encode(self, observations: Tensor) -> Tensor:
-        return across(self.bridge, self.encoder(observations))
+        latents = self.encoder(observations)
+        return across(self.bridge, latents[:, None] if latents.ndim == 2 else latents)  # as ppo_gym.py's gives them
 
     def decide(self, latents: Tensor) -> tuple[Tensor, Tensor]:
         return self.controller(self.head(latents))
@@ -273,6 +269,7 @@ class Joint:
     agreement: float | None = None
     chance: float | None = None  # the agreement of the best single action
     cka: float | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # of its map
 
 
 @dataclass(eq=False)
@@ -311,6 +308,12 @@ class Player:
         if self.origin["controller"] is None:
             raise Refusal(f"{self.name} is only an encoder: stitch it to a controller")
 
+    def samples(self, asked: bool | None) -> bool:
+        self.check_whole()
+        if asked and self.is_greedy:
+            raise Refusal(f"{self.name} gives Q-values, which are no chances to sample from: play it greedily")
+        return self.sampled if asked is None else asked
+
     def driver(self) -> envs.Driver:
         self.check_whole()
         return envs.Driver(self.setup, self.network.policy, sampled=not self.is_greedy)
@@ -318,6 +321,9 @@ class Player:
     def under(self, visual: str | None = None, **settings: Any) -> "Player":
         """The same network under another visual, or with other settings such as `sticky_actions`."""
         moved = replace(self, setup=self.setup.under(visual, **settings))
+        if self.origin["controller"] and not moved.setup.has_actions_of(self.setup):
+            cause = f"the task {moved.setup.task} has other actions than {self.setup.task}, which {self.name} learned"
+            raise Refusal(f"{cause}: stitch its encoder to a controller of that task")
         moved.joint = self.joint
         if self.joint and moved.setup.view != self.setup.view:
             moved.joint = replace(self.joint, agreement=None, chance=None, cka=None)
@@ -330,9 +336,7 @@ class Player:
         """The action for one observation."""
         self.check_whole()
         [outputs] = self.network.policy(self.checked(observation, "observation", batched=False)[None])
-        if sampled is None:
-            sampled = self.sampled
-        if sampled:
+        if self.samples(sampled):
             return envs.choose(outputs, self.continuous, self.rng)
         return envs.choose(outputs, self.continuous)
 
@@ -362,10 +366,7 @@ class Player:
     def play(
         self, seeds: Iterable[int], sampled: bool | None, max_steps: int | None, num_workers: int | None = None
     ) -> Iterator[envs.Episode]:
-        self.check_whole()
-        if sampled is None:
-            sampled = self.sampled
-        return envs.play(self.setup, self.network.policy, seeds, sampled, max_steps, num_workers)
+        return envs.play(self.setup, self.network.policy, seeds, self.samples(sampled), max_steps, num_workers)
 
     def evaluate(
         self, episodes: int = 10, first_seed: int = 1, sampled: bool | None = None, max_steps: int | None = None
@@ -375,9 +376,11 @@ class Player:
             raise Refusal("use 1 or more episodes, and a first_seed that keeps their seeds from 0 to 199,999")
         if max_steps is not None and max_steps < 1:
             raise Refusal(f"max_steps is {max_steps}: use 1 or more, or None")
+        if self.setup.suite.lives_apart:
+            envs.look(self.setup)  # a few short episodes could end before their blank frames are noticed
         with torch_threads(1):
             played = list(self.play(range(first_seed, first_seed + episodes), sampled, max_steps))
-        return [round(episode.score, 3) for episode in sorted(played, key=lambda episode: episode.seed)]
+        return [rounded(episode.score) for episode in sorted(played, key=lambda episode: episode.seed)]
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write an ordinary agent to a folder or a .pt file, unless another is there."""
@@ -586,7 +589,7 @@ def true_pairs(moments: Moments, controller: Player, count: int) -> Pairs:
 
 
 @dataclass
-class Play:
+class Diary:
     """All that `unpaired` knows of an agent: a row for each step, in order."""
 
     latents: Tensor
@@ -609,19 +612,19 @@ class Play:
         return torch.tensor(np.stack(means, axis=1), dtype=torch.float32, device=self.latents.device)
 
 
-def guess_pairs(ours: Play, theirs: Play, pace: int) -> Pairs:
+def guess_pairs(ours: Diary, theirs: Diary, pace: int) -> Pairs:
     """Pair each of the controller's moments with the encoder's moment that foretells the same actions and rewards."""
     our_events = ours.surroundings(pace)  # (steps, spans, buttons and reward)
     their_events = theirs.surroundings(pace)
     scale = torch.cat([our_events, their_events]).std(0) + 1e-3
     scale[:, -1] /= 2  # rewards tell the speed, and count double
 
-    def foretold(play: Play, events: Tensor) -> Tensor:
-        x = (play.latents - play.latents.mean(0)) / spread(play.latents)
+    def foretold(diary: Diary, events: Tensor) -> Tensor:
+        x = (diary.latents - diary.latents.mean(0)) / spread(diary.latents)
         y = (events / scale).flatten(1)
         system = x.T @ x + 0.01 * len(x) * torch.eye(x.shape[1], device=x.device)
         guess = x @ torch.linalg.solve(system, x.T @ y) + y.mean(0)
-        return torch.cat([guess[play.within_episode(offset * pace)] for offset in (-4, 0, 4)], dim=1)
+        return torch.cat([guess[diary.within_episode(offset * pace)] for offset in (-4, 0, 4)], dim=1)
 
     keys = foretold(ours, our_events)
     queries = foretold(theirs, their_events)
@@ -630,36 +633,33 @@ def guess_pairs(ours: Play, theirs: Play, pace: int) -> Pairs:
 
 
 class Sources:
-    """What maps are fitted to and judged on. Each part is recorded, encoded and fitted once, when first needed."""
+    """What maps are fitted to and judged on: the anchors that were given, or else play that is recorded here.
 
-    def __init__(self, anchors: Any, args: Args) -> None:
+    Each part is recorded and encoded once, when it is first needed.
+    """
+
+    def __init__(self, given: envs.Anchors | None, args: Args) -> None:
+        self.given = given
         self.args = args
-        self.arrays = anchors if isinstance(anchors, tuple | list) else None
-        self.paired: envs.Anchors | None = None
-        self.alone: envs.Anchors | None = None
-        if anchors is not None and self.arrays is None:
-            given = open_anchors(anchors)
-            self.paired, self.alone = (given, None) if given.is_paired else (None, given)
         self.recorded: dict[Player, envs.Anchors] = {}  # by their driver
         self.encoded: dict[tuple[Player, str], Tensor] = {}
         self.solos: dict[tuple[Player, int], tuple[Tensor, envs.Solo]] = {}
-        self.joined: dict[tuple[Player, Player, int | None], dict[str, Player]] = {}
 
-    def moments(self, encoder: Player, controller: Player) -> Moments | None:
-        """None if no anchors were given, and no method needs any."""
-        if self.arrays is not None:
-            return moments_from_arrays(self.arrays, encoder, controller)
-        asked = [name for method in self.args.methods for name in candidates(method, encoder, controller, self)]
-        if not (self.paired or self.args.baselines or any(map(needs_pairs, asked))):
-            return None
-        anchors = self.paired or self.record(encoder, controller)
+    @property
+    def has_pairs(self) -> bool:
+        return self.given is not None and self.given.is_paired
+
+    @property
+    def has_solos(self) -> bool:
+        return self.given is not None and not self.given.is_paired
+
+    def anchors(self, encoder: Player, controller: Player) -> envs.Anchors:
+        """A paired set with both agents' views."""
+        anchors = self.given if self.given and self.has_pairs else self.record(encoder, controller)
         for player in (encoder, controller):
-            if (player, anchors.id) not in self.encoded:
-                if anchors is not self.paired and anchors.find(player.setup) is None:
-                    anchors.draw(player.setup)
-                self.encoded[player, anchors.id] = player.latents(anchors.frames(player.setup))
-        x, y = self.encoded[encoder, anchors.id], self.encoded[controller, anchors.id]
-        return Moments(x, y, anchors.array("episode"), anchors.id, anchors.notes.get("estimated", False))
+            if anchors.find(player.setup) is None:
+                anchors.draw(player.setup, self.args.num_workers)
+        return anchors
 
     def record(self, encoder: Player, controller: Player) -> envs.Anchors:
         if controller not in self.recorded:
@@ -674,11 +674,20 @@ class Sources:
             self.recorded[controller] = envs.Anchors.from_recording(recording, controller.setup)
         return self.recorded[controller]
 
+    def moments(self, encoder: Player, controller: Player) -> Moments:
+        anchors = self.anchors(encoder, controller)
+        for player in (encoder, controller):
+            if (player, anchors.id) not in self.encoded:
+                self.encoded[player, anchors.id] = player.latents(anchors.frames(player.setup))
+        x = self.encoded[encoder, anchors.id]
+        y = self.encoded[controller, anchors.id]
+        return Moments(x, y, anchors.array("episode"), anchors.id, anchors.notes.get("estimated", False))
+
     def solo(self, player: Player, side: int) -> tuple[Tensor, envs.Solo]:
         """An agent's own play, and its latents. Encoders (side 0) play the even seeds, and controllers the odd."""
         if (player, side) not in self.solos:
-            if self.alone:
-                solo = self.alone.solo(player.file_hash)
+            if self.given and self.has_solos:
+                solo = self.given.solo(player.file_hash)
             else:
                 steps = max(self.args.num_anchors, default=UNPAIRED_STEPS)
                 solo = envs.play_alone(player.driver(), envs.ANCHOR_SEEDS[side::2], steps, seed=self.args.seed)
@@ -689,32 +698,36 @@ class Sources:
         x, ours = self.solo(encoder, 0)
         y, theirs = self.solo(controller, 1)
 
-        def play(rows: Tensor, solo: envs.Solo) -> Play:
+        def diary(rows: Tensor, solo: envs.Solo) -> Diary:
             buttons = solo.buttons[:count]
             if not controller.continuous:
                 buttons = np.eye(1 + max(ours.buttons[:count].max(), theirs.buttons[:count].max()))[buttons]
-            return Play(rows[:count], buttons, solo.rewards[:count], solo.episode[:count])
+            return Diary(rows[:count], buttons, solo.rewards[:count], solo.episode[:count])
 
         pace = max(4 // encoder.setup.frame_skip, 1)
-        return guess_pairs(play(as_rows(x, y), ours), play(as_rows(y, x), theirs), pace)
+        return guess_pairs(diary(as_rows(x, y), ours), diary(as_rows(y, x), theirs), pace)
 
 
 # ---- Stitching ----
+
+MIN_HELD_OUT = 10  # anchors, for an agreement to be reported
 
 
 def needs_pairs(method: str) -> bool:
     return method in MAPS and method != "unpaired"
 
 
+def is_itself(encoder: Player, controller: Player) -> bool:
+    return encoder.setup.view == controller.setup.view and encoder.weights_hash == controller.weights_hash
+
+
 def candidates(method: str, encoder: Player, controller: Player, sources: Sources) -> list[str]:
-    """The methods to fit when one is asked for. An agent that meets itself is left whole."""
-    if encoder.setup.view == controller.setup.view and encoder.weights_hash == controller.weights_hash:
-        return ["end_to_end"]
+    """The methods to fit when one is asked for."""
     if method != "default":
         return [method]
     if encoder.is_relative and controller.is_relative:
         return ["relative"]
-    if sources.alone and encoder.origin["controller"]:
+    if sources.has_solos and encoder.origin["controller"]:
         return ["unpaired"]
     maps = list(filter(needs_pairs, MAPS))
     if controller.setup.suite.unforgiving:  # one wrong action can lose an episode
@@ -744,10 +757,11 @@ def regrouped(layers: list[nn.Module], ours: torch.Size, theirs: torch.Size) -> 
     return [nn.Unflatten(0, (-1, ours[0])), nn.Flatten(), *layers, nn.Unflatten(1, tuple(theirs)), nn.Flatten(0, 1)]
 
 
-def join(encoder: Player, controller: Player, method: str, sources: Sources, count: int | None) -> Player:
-    """Fit one method, and judge it."""
+def fit(
+    method: str, encoder: Player, controller: Player, moments: Moments | None, sources: Sources, count: int | None
+) -> tuple[Agent, Joint]:
+    """Join two agents by one method, and judge the result on the moments that it has not met."""
     joint = Joint(encoder.name, encoder.setup.visual, controller.name, method)
-    moments = None if method == "end_to_end" else sources.moments(encoder, controller)
     ours, theirs = encoder.latent_shape, controller.latent_shape
     head = controller.network.head
     layers: list[nn.Module] = []
@@ -757,11 +771,14 @@ def join(encoder: Player, controller: Player, method: str, sources: Sources, cou
             joint.pairs = "estimated" if moments.are_estimated else "exact"
         else:
             pairs = sources.guessed_pairs(encoder, controller, count)
+            joint.anchors_id = sources.given.id if sources.given else None
         layers = regrouped(MAPS[method](pairs, sources.args), ours, theirs)
         joint.num_anchors = len(pairs.x) + len(pairs.held_x)
+        joint.settings = {name: getattr(sources.args, name) for name in MAP_SETTINGS}
     elif method == "relative":
         head = copy.deepcopy(head)
         head.anchors = encoder.network.head.anchors
+        head.load_state_dict(head.state_dict())  # upon which any trainer's head works out its basis again
         joint.num_anchors = encoder.origin["anchors"]["count"]
     elif ours != theirs:  # naive: pad or cut the latent to fit
         given, needed = map_widths(ours, theirs)
@@ -771,8 +788,6 @@ def join(encoder: Player, controller: Player, method: str, sources: Sources, cou
     bridge = nn.Sequential(*encoder.network.bridge, *added)
     network = Agent(encoder.network.encoder, bridge, head, controller.network.controller).eval()
     joint.parameters = sum(weight.numel() for weight in added.parameters())
-    if method == "unpaired" and sources.alone:
-        joint.anchors_id = sources.alone.id
     if moments:
         held = torch.from_numpy(envs.held_out(moments.episode))
         x, y = moments.x[held], moments.y[held]
@@ -782,16 +797,44 @@ def join(encoder: Player, controller: Player, method: str, sources: Sources, cou
         joint.chance = envs.chance_agreement(wanted, controller.continuous)
         joint.cka = cka(x[:, -1], y[:, -1])
         joint.anchors_id = joint.anchors_id or moments.id
+    return network, joint
 
-    name = controller.name if method == "end_to_end" else f"{encoder.name} on {controller.name}"
+
+def as_player(network: Agent, joint: Joint, encoder: Player, controller: Player) -> Player:
     setup = replace(controller.setup.seen_as(encoder.setup), renderer=encoder.setup.renderer)
     origin = controller.origin | {"encoder": encoder.origin["encoder"]}
-    stitched = Player(name, setup, network, origin, controller.continuous)
-    stitched.joint = joint
-    return stitched
+    name = controller.name if joint.method == "end_to_end" else f"{encoder.name} on {controller.name}"
+    player = Player(name, setup, network, origin, controller.continuous)
+    player.joint = joint
+    return player
+
+
+def left_whole(encoder: Player, controller: Player) -> Player:
+    """An agent that meets itself."""
+    joint = Joint(encoder.name, encoder.setup.visual, controller.name, "end_to_end", is_default=True)
+    return as_player(controller.network, joint, encoder, controller)
 
 
 @torch.no_grad()
+def join(encoder: Player, controller: Player, methods: list[str], sources: Sources, count: int | None) -> list[Player]:
+    """An agent for each method. Each is fitted once, and the default is marked if all its rivals are among them."""
+    names = dict.fromkeys(name for method in methods for name in candidates(method, encoder, controller, sources))
+    is_judged = sources.has_pairs or sources.args.baselines or any(map(needs_pairs, names))
+    moments = sources.moments(encoder, controller) if is_judged else None
+    fits = {name: fit(name, encoder, controller, moments, sources, count) for name in names}
+
+    rivals = candidates("default", encoder, controller, sources)
+    if set(rivals) <= fits.keys():
+        joints = [fits[name][1] for name in rivals]
+        default = pick_default(joints, len(moments.x)) if moments else joints[0]
+        default.is_default = True
+        fits["default"] = fits[default.method]
+    if moments and envs.held_out(moments.episode).sum() < MIN_HELD_OUT:
+        for _, joint in fits.values():
+            joint.agreement = joint.chance = joint.cka = None
+    return [as_player(*fits[method], encoder, controller) for method in methods]
+
+
 def stitch(
     encoder: Player,
     controller: Player,
@@ -805,25 +848,20 @@ def stitch(
     `anchors` is an anchor file, or both agents' observations of the same moments as two arrays. With None, the
     controller drives some. `settings` are the maps' own, such as `seed`.
     """
+    if not (isinstance(encoder, Player) and isinstance(controller, Player)):
+        raise Refusal("the encoder and the controller must be agents: open each with load_agent")
     method = method_name(method)
-    # The command line passes one Sources to every call, so that nothing is recorded or fitted twice.
-    sources = anchors if isinstance(anchors, Sources) else Sources(anchors, api_args(method, num_anchors, settings))
+    args = api_args(method, num_anchors, settings)
+    sources = Sources(as_anchors(anchors, encoder, controller), args)
     check_pair(encoder, controller, method, num_anchors, sources)
-    joined = sources.joined.setdefault((encoder, controller, num_anchors), {})
-    with torch_threads(sources.args.torch_threads):
-        for name in candidates(method, encoder, controller, sources):
-            if name not in joined:
-                joined[name] = join(encoder, controller, name, sources, num_anchors)
-
-    # Once all its rivals have been fitted, under whatever name, one of them is marked as the default.
-    rivals = candidates("default", encoder, controller, sources)
-    if "default" not in joined and all(name in joined for name in rivals):
-        joints = [joint for name in rivals if (joint := joined[name].joint)]
-        moments = sources.moments(encoder, controller) if len(rivals) > 1 else None
-        default = pick_default(joints, len(moments.x)) if moments else joints[0]
-        default.is_default = True
-        joined["default"] = joined[default.method]
-    return joined.get("end_to_end") or joined[method]
+    if is_itself(encoder, controller):
+        return left_whole(encoder, controller)
+    if encoder.network.device != controller.network.device:
+        encoder = copy.copy(encoder)
+        encoder.network = copy.deepcopy(encoder.network).to(controller.network.device)
+    with torch_threads(args.torch_threads):
+        [stitched] = join(encoder, controller, [method], sources, num_anchors)
+    return stitched
 
 
 @torch.no_grad()
@@ -865,20 +903,18 @@ class Entry(NamedTuple):
 def lineup(encoder: Player, controller: Player, sources: Sources, count: int | None) -> list[Entry]:
     """One pair, joined by each method that was asked for. With baselines, the controller's own agent comes first."""
     args = sources.args
-    sources.joined.clear()  # the last pair's maps
-    if candidates("default", encoder, controller, sources) == ["end_to_end"]:
-        return [Entry("own", stitch(encoder, controller, sources))]
-    entries = [Entry(method, stitch(encoder, controller, sources, method, count)) for method in args.methods]
-    if not args.baselines:
-        return entries
-    if "naive" not in args.methods:
-        entries.insert(0, Entry("naive", stitch(encoder, controller, sources, "naive", count), is_baseline=True))
-    entries.insert(0, Entry("own", stitch(controller, controller, sources), is_baseline=True))
-    if not encoder.name.startswith("untrained:"):
+    if is_itself(encoder, controller):
+        return [Entry("own", left_whole(encoder, controller))]
+    methods = ["naive", *args.methods] if args.baselines and "naive" not in args.methods else args.methods
+    agents = join(encoder, controller, methods, sources, count)
+    entries = [Entry(name, agent, name not in args.methods) for name, agent in zip(methods, agents, strict=True)]
+    if args.baselines:
+        entries.insert(0, Entry("own", left_whole(controller, controller), is_baseline=True))
+    if args.baselines and not encoder.name.startswith("untrained:"):
         control = untrained(controller, encoder.setup.visual, args.seed, encoder.setup.background)
-        if sources.paired and sources.paired.find(control.setup) is None:  # it preprocesses as the controller does
-            sources.paired.draw(control.setup)
-        entries.append(Entry("untrained", stitch(control, controller, sources, "default", count), is_baseline=True))
+        check_sizes(control, controller, candidates("default", control, controller, sources), count, sources)
+        [stitched] = join(control, controller, ["default"], sources, count)
+        entries.append(Entry("untrained", stitched, is_baseline=True))
     return entries
 
 
@@ -890,55 +926,87 @@ def staged(entry: Entry, visual: str | None, args: Args) -> Entry:
     return entry._replace(agent=agent)
 
 
-def score(agent: Player, scores: envs.Scores, args: Args) -> list[dict[str, Any]]:
-    """A row for each episode. One that the very same agent has played in the very same env is not played again."""
-    sampled = agent.sampled if args.actions is None else args.actions == "sampled"
-    labels = describe_score(agent, sampled, args, scores.path.parent)
-    seeds = range(args.first_episode_seed, args.first_episode_seed + args.episodes)
-    if not seeds:
-        return [scores.add(labels)]
-    results = {seed: scores.find(labels, seed) for seed in seeds}
-    rows = [scores.add(labels | result) for result in results.values() if result]
-    missing = [seed for seed, result in results.items() if not result]
-    played = agent.play(missing, sampled, args.max_steps, args.num_workers)
-    for episode in tqdm(played, agent.name, len(missing), leave=False, unit="episode", delay=1):
-        last_actions = np.array(episode.actions[-300:]).tolist()  # no-ops shift only a game's start
-        result = {
-            "episode_seed": episode.seed,
-            "score": round(episode.score, 3),
-            "length": len(episode.actions),
-            "capped": int(episode.capped),
-            "ending": envs.fingerprint(last_actions, episode.rewards[-300:])[:9],
-        }
-        rows.append(scores.add(labels | result))
-    return rows
+def result_of(episode: envs.Episode) -> dict[str, Any]:
+    last_actions = np.array(episode.actions[-300:]).tolist()  # no-ops shift only a game's start
+    return {
+        "episode_seed": episode.seed,
+        "score": rounded(episode.score),
+        "length": len(episode.actions),
+        "capped": int(episode.capped),
+        "ending": envs.fingerprint(last_actions, episode.rewards[-300:])[:9],
+    }
+
+
+class Scorer:
+    """Plays agents into a scores file. It reuses what the very same agent has played there, in the very same env."""
+
+    def __init__(self, args: Args) -> None:
+        self.args = args
+        self.scores = envs.Scores(Path(args.out).expanduser(), COLUMNS)
+        self.seeds = range(args.first_episode_seed, args.first_episode_seed + args.episodes)
+        self.env_codes: dict[str, str] = {}
+        self.met: set[tuple[str, str]] = set()  # each agent and env that this command has scored
+        self.num_played = 0
+        self.num_reused = 0
+
+    def play(self, agent: Player, seeds: Sequence[int]) -> Iterator[envs.Episode]:
+        return agent.play(seeds, asked_sampling(self.args), self.args.max_steps, self.args.num_workers)
+
+    def still_holds(self, agent: Player, stored: dict[str, Any]) -> bool:
+        """Hashes can miss a change, so one stored episode is played again before any is reused."""
+        [again] = map(result_of, self.play(agent, [stored["episode_seed"]]))
+        return again["length"] == stored["length"] and math.isclose(again["score"], stored["score"], rel_tol=1e-4)
+
+    def rows(self, agent: Player) -> list[dict[str, Any]]:
+        """A row for each episode."""
+        if repr(agent.setup) not in self.env_codes:
+            self.env_codes[repr(agent.setup)] = envs.env_code(agent.setup)
+        labels = describe_score(agent, self.env_codes[repr(agent.setup)], self.args, self.scores.path.parent)
+        if not self.seeds:
+            return [self.scores.add(labels)]
+        stored = self.scores.find(labels, self.seeds)
+        if (labels["agent_hash"], labels["env_hash"]) not in self.met:
+            self.met.add((labels["agent_hash"], labels["env_hash"]))
+            if stored and not self.still_holds(agent, stored[0]):
+                stored = []
+            self.num_reused += len(stored)
+        rows = [self.scores.add(labels | result) for result in stored]
+        missing = sorted(set(self.seeds) - {result["episode_seed"] for result in stored})
+        for episode in tqdm(self.play(agent, missing), agent.name, len(missing), leave=False, unit="episode", delay=1):
+            rows.append(self.scores.add(labels | result_of(episode)))
+        self.num_played += len(missing)
+        return rows
 
 
 def experiment(args: Args) -> None:
     envs.keep_freed_memory()
     torch.set_num_threads(args.torch_threads)
-    pairs = load_pairs(args)
-    sources = Sources(args.anchors, args)
-    check_plan(pairs, sources)
-    scores = envs.Scores(Path(args.out).expanduser(), COLUMNS)
-    print(f"Playing on {pairs[0][1].network.device}.", flush=True)
+    torch.backends.cudnn.allow_tf32 = False  # so that an agent acts on a GPU as it does on the CPU
+    matchups = load_matchups(args)
+    sources = Sources(envs.Anchors.read(args.anchors) if args.anchors else None, args)
+    check_plan(matchups, sources)
+    scorer = Scorer(args)
+    print(f"Playing on {matchups[0][1].network.device}.", flush=True)
 
     table, asked_rows, film = [], [], []
     with start_wandb(args, "stitch") if args.track else contextlib.nullcontext() as run:
-        for (encoder, controller), count in itertools.product(pairs, or_default(args.num_anchors)):
+        for (encoder, controller), count in itertools.product(matchups, or_default(args.num_anchors)):
             entries = lineup(encoder, controller, sources, count)
             if args.save_agent:
                 [asked] = [entry for entry in entries if not entry.is_baseline]
                 staged(asked, None, args).agent.save(args.save_agent)
             for visual in or_default(args.play_visuals):
                 group = [staged(entry, visual, args) for entry in entries]
-                results = [score(entry.agent, scores, args) for entry in group]
+                results = [scorer.rows(entry.agent) for entry in group]
                 for entry, rows in zip(group, results, strict=True):
                     table.append(table_line(entry, rows, results[0], args))
                     asked_rows += [] if entry.is_baseline else rows
                 if args.video:
                     film.append([panel(entry.agent, args) for entry in group if entry.method != "untrained"])
-        print_table(table, pairs, args)
+        print_table(table, matchups, args)
+        if scorer.num_reused:
+            counts = f"Reused {scorer.num_reused:,} episodes from {args.out}, and played {scorer.num_played:,} new ones"
+            print(f"{counts}. One of each agent's stored episodes was replayed, and came out the same.")
         if args.video:
             envs.write_video(Path(args.video).expanduser(), film)
         if run:
@@ -993,29 +1061,24 @@ def api_args(method: str, num_anchors: int | None, settings: dict[str, Any]) -> 
     return Args(methods=[method], num_anchors=[] if num_anchors is None else [num_anchors], **settings)
 
 
-def open_anchors(anchors: Any) -> envs.Anchors:
+def as_anchors(anchors: Any, encoder: Player, controller: Player) -> envs.Anchors | None:
+    """Of arrays, a third may number each moment's episode. Without one, five runs of neighbours stand in for those."""
+    if anchors is None or isinstance(anchors, envs.Anchors):
+        return anchors
     if isinstance(anchors, str | os.PathLike):
         return envs.Anchors.read(Path(anchors))
-    if not isinstance(anchors, envs.Anchors):
+    if not isinstance(anchors, tuple | list):
         raise Refusal("anchors must be None, an anchor file, or the two agents' observations as a pair of arrays")
-    return anchors
-
-
-def moments_from_arrays(arrays: Sequence[Any], encoder: Player, controller: Player) -> Moments:
-    """A third array may number each moment's episode. Without one, five runs of neighbours stand in for episodes."""
-    if len(arrays) not in (2, 3) or len({len(array) for array in arrays}) > 1:
+    if len(anchors) not in (2, 3) or len({len(array) for array in anchors}) > 1:
         raise Refusal("anchors must be the encoder's observations and the controller's, with a row for each moment")
-    ours = encoder.checked(arrays[0], "anchors[0]")
-    theirs = controller.checked(arrays[1], "anchors[1]")
-    episode = np.asarray(arrays[2]) if len(arrays) == 3 else np.arange(len(ours)) * 5 // len(ours)
-    content = hash_tensors(map(torch.from_numpy, (ours, theirs)))
-    return Moments(encoder.latents(ours), controller.latents(theirs), episode, content)
+    ours = encoder.checked(anchors[0], "anchors[0]")
+    theirs = controller.checked(anchors[1], "anchors[1]")
+    episode = np.asarray(anchors[2]) if len(anchors) == 3 else np.arange(len(ours)) * 5 // len(ours)
+    return envs.Anchors.from_frames([(encoder.setup, ours), (controller.setup, theirs)], episode)
 
 
 def check_pair(encoder: Player, controller: Player, method: str, count: int | None, sources: Sources) -> None:
     """Refuse a pair that cannot work, with the command that would mend it."""
-    if not (isinstance(encoder, Player) and isinstance(controller, Player)):
-        raise Refusal("the encoder and the controller must be agents: open each with load_agent")
     controller.check_whole()
     pair = f"{encoder.name} and {controller.name}"
     ours, theirs = encoder.setup, controller.setup
@@ -1025,33 +1088,29 @@ def check_pair(encoder: Player, controller: Player, method: str, count: int | No
     retrain = train_command(controller, ours.visual)
     if ours.frame_skip != theirs.frame_skip:
         raise Refusal(f"{pair} skip {ours.frame_skip} and {theirs.frame_skip} frames. Train an encoder: {retrain}")
-    if encoder.network.device != controller.network.device:
-        raise Refusal(f"{pair} are on different devices: load both with one")
+    if is_itself(encoder, controller):
+        return
 
     methods = candidates(method, encoder, controller, sources)
-    if methods == ["end_to_end"]:
-        return
     if methods == ["relative"]:
         check_heads(encoder, controller, retrain)
     if methods == ["unpaired"]:
         check_solos(encoder, controller, sources)
-    elif sources.alone and method in MAPS:
-        sources.alone.check(theirs, controller.name)
-    if sources.paired:
-        sources.paired.check(theirs, controller.name)
-        sources.paired.check(ours, encoder.name if encoder.file_hash else "")
+    if sources.given and (sources.has_pairs or needs_pairs(method)):
+        sources.given.check(theirs, controller.name)
+        sources.given.check(ours, encoder.name if encoder.file_hash else "")
     if set(methods) & set(MAPS):
         check_sizes(encoder, controller, methods, count, sources)
 
 
 def train_command(controller: Player, visual: str) -> str:
     setup = controller.setup
-    words = ["python", setup.suite.trainer, "--visual", visual]
+    words = ["--visual", visual]
     for name in ("env_id", "network"):
         value = controller.origin["encoder"]["settings"].get(name)
         if value:
             words += [f"--{name.replace('_', '-')}", value]
-    return f"{shlex.join(words)} {setup.flags}"
+    return f"{envs.command(setup.suite.trainer)} {shlex.join(words)} {setup.flags}"
 
 
 def check_heads(encoder: Player, controller: Player, retrain: str) -> None:
@@ -1069,15 +1128,16 @@ def check_heads(encoder: Player, controller: Player, retrain: str) -> None:
 def check_solos(encoder: Player, controller: Player, sources: Sources) -> None:
     if encoder.origin["controller"] is None:
         raise Refusal(f"{encoder.name} has no agent to play alone, as `unpaired` needs: use the method kernel")
-    if sources.alone and not {encoder.file_hash, controller.file_hash} <= set(sources.alone.notes["alone"]):
+    given = sources.given
+    if given and sources.has_solos and not {encoder.file_hash, controller.file_hash} <= set(given.notes["alone"]):
         names = shlex.join([encoder.name, controller.name])
-        command = f"python collect_anchors.py --drivers {names} --pairing none --out anchors/unpaired.npz"
-        raise Refusal(f"{sources.alone} lacks the play of {encoder.name} and {controller.name}. Run: {command}")
+        command = f"{envs.command('collect_anchors.py')} --drivers {names} --pairing none --out anchors/unpaired.npz"
+        raise Refusal(f"{given} lacks the play of {encoder.name} and {controller.name}. Run: {command}")
 
 
 def check_sizes(encoder: Player, controller: Player, methods: list[str], count: int | None, sources: Sources) -> None:
-    given = sources.alone if methods == ["unpaired"] else sources.paired
-    available = len(sources.arrays[0]) if sources.arrays else given.count if given else None
+    serves = sources.has_solos if methods == ["unpaired"] else sources.has_pairs
+    available = sources.given.count if sources.given and serves else None
     limit = available or 100_000
     if count is not None and not 1 < count <= limit:
         raise Refusal(f"cannot take {count:,} anchors: take 2 to {limit:,}, or collect more")
@@ -1093,11 +1153,12 @@ def check_sizes(encoder: Player, controller: Player, methods: list[str], count: 
         raise Refusal(f"with these agents and methods, {most:,} anchors fill the memory that a map may take: use fewer")
 
 
-def check_plan(pairs: list[tuple[Player, Player]], sources: Sources) -> None:
+def check_plan(matchups: list[tuple[Player, Player]], sources: Sources) -> None:
     """Whatever cannot be joined or drawn is refused before anything is played."""
     args = sources.args
     setups = {}
-    for encoder, controller in pairs:
+    for encoder, controller in matchups:
+        controller.samples(asked_sampling(args))
         for method, count in itertools.product(args.methods, or_default(args.num_anchors)):
             check_pair(encoder, controller, method, count, sources)
         for visual in or_default(args.play_visuals):
@@ -1105,7 +1166,16 @@ def check_plan(pairs: list[tuple[Player, Player]], sources: Sources) -> None:
             setup = controller.setup.seen_as(encoder.setup).under(visual, **rules)
             setups[repr(setup)] = setup
     for setup in setups.values():
-        setup.make().close()
+        envs.look(setup)
+
+
+def asked_sampling(args: Args) -> bool | None:
+    return None if args.actions is None else args.actions == "sampled"
+
+
+def rounded(score: float) -> float:
+    """To three decimals, unless those would leave too few digits."""
+    return round(score, 3) if abs(score) >= 0.1 else round(float(f"{score:.4g}"), 12)
 
 
 def or_default(values: list[Any]) -> list[Any]:
@@ -1132,8 +1202,11 @@ def table_line(entry: Entry, rows: list[Any], own_rows: list[Any], args: Args) -
         return line | {"CKA": "" if joint.cka is None else f"{joint.cka:.2f}"}
 
     values = [row["score"] for row in rows]
-    digits = 1 if max(map(abs, values)) >= 10 else 2
-    line["score"] = f"{np.mean(values):.{digits}f} +- {np.std(values):.{digits}f}"
+    largest = max(map(abs, values)) or 1
+    digits = max(2 - math.floor(math.log10(largest)), 1)
+    line["score"] = f"{np.mean(values):.{digits}f}"
+    if len(values) > 1:
+        line["score"] += f" +- {np.std(values):.{digits}f}"
     own = np.mean([row["score"] for row in own_rows])
     if args.baselines and own > 0:
         line["kept"] = f"{np.mean(values) / own:.0%}" if np.mean(values) > 0 else "none"
@@ -1148,7 +1221,7 @@ def table_line(entry: Entry, rows: list[Any], own_rows: list[Any], args: Args) -
     return line | {"note": ", ".join(notes)}
 
 
-def print_table(table: list[dict[str, str]], pairs: list[tuple[Player, Player]], args: Args) -> None:
+def print_table(table: list[dict[str, str]], matchups: list[tuple[Player, Player]], args: Args) -> None:
     columns = [name for name in table[0] if any(line[name] for line in table)]
     lines = [columns, *dict.fromkeys(tuple(line[name] for name in columns) for line in table)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -1156,22 +1229,23 @@ def print_table(table: list[dict[str, str]], pairs: list[tuple[Player, Player]],
     for line in lines:
         print("   ".join(map(str.ljust, line, widths)).rstrip())
     print()
-    if "score" in columns:
-        print(f"A score is the mean +- the deviation over {args.episodes} episode{'s' if args.episodes > 1 else ''}.")
+    if args.episodes == 1:
+        print("A score is that of one episode.")
+    elif args.episodes:
+        print(f"A score is the mean +- the deviation over {args.episodes} episodes.")
     if "kept" in columns:
         print("Kept is its share of the controller's own score.")
     if "agreement" in columns:
         print("Agreement is with the controller's own actions, on held-out anchors. Chance is that of its commonest.")
     if "map size" in columns:
-        sizes = sorted({sum(weight.numel() for weight in one.network.parameters()) for _, one in pairs})
+        sizes = sorted({sum(weight.numel() for weight in one.network.parameters()) for _, one in matchups})
         print(f"Sizes are in parameters. A controller's whole agent has {' or '.join(f'{n:,}' for n in sizes)}.")
 
 
 def panel(agent: Player, args: Args) -> tuple[str, envs.Setup, envs.Episode]:
     joint = agent.joint
     assert joint
-    sampled = None if args.actions is None else args.actions == "sampled"
-    [episode] = agent.play([args.first_episode_seed], sampled, args.max_steps)
+    [episode] = agent.play([args.first_episode_seed], asked_sampling(args), args.max_steps)
     encoder, controller = (Path(name).name for name in (joint.encoder, joint.controller))
     if joint.method == "end_to_end":
         caption = f"own encoder\n{controller}"
@@ -1200,14 +1274,21 @@ def report(run: Any, rows: list[dict[str, Any]], args: Args) -> None:
         log["video"] = wandb.Video(str(path), format=path.suffix[1:].lower())  # type: ignore[arg-type]
     run.log(log)
     if args.save_agent:
-        run.log_artifact(str(agent_path(args.save_agent)), name=f"agent-{run.id}", type="model")
+        run.log_artifact(str(files.agent_path(args.save_agent)), name=f"agent-{run.id}", type="model")
 
 
 COLUMNS = (
     *envs.SCORE_COLUMNS,
     *("encoder_script", "controller_script", "background", "max_steps", "anchors_id", "pairs", *MAP_SETTINGS),
-    *("chance_agreement", "map_parameters", "agent_hash", "env_hash"),
+    *("chance_agreement", "map_parameters", "agent_hash", "env_hash", "env_code"),
+    *("encoder_training", "controller_training"),
 )
+# Flags of the trainers that say where and how a run was made, and change nothing that it learns.
+INCIDENTAL = (
+    *("run_dir", "resume", "carry_on", "device", "compile", "num_workers", "torch_threads"),
+    *("eval_every", "eval_episodes", "capture_video", "track", "wandb_project_name", "wandb_entity"),
+)
+RELATIVE_FLAGS = ("anchors", "num_anchors", "decorrelate", "anchor_update", "anchor_momentum")
 
 
 @cache
@@ -1217,9 +1298,9 @@ def class_code(kind: type) -> str:
     return envs.fingerprint(envs.syntax(textwrap.dedent(inspect.getsource(kind))))
 
 
-def identify_score(agent: Player, sampled: bool, max_steps: int | None) -> dict[str, str]:
+def identify_score(agent: Player, env_code: str, sampled: bool, max_steps: int | None) -> dict[str, str]:
     """All that makes a score what it is, besides the episode's seed. A stored one is reused only if it is the same."""
-    described = describe_agent(agent.network, agent.setup)
+    described = describe_agent(copy.deepcopy(agent.network).cpu(), agent.setup)
     who = {
         "weights": agent.weights_hash,
         "layers": [described[part] for part in ("encoder", "bridge", "controller")],
@@ -1227,14 +1308,23 @@ def identify_score(agent: Player, sampled: bool, max_steps: int | None) -> dict[
         "code": sorted({class_code(type(layer)) for layer in agent.network.modules()}),  # type: ignore[arg-type]
         "behaviour": (100 * described["probe"]["logits"]).round().long().tolist(),  # for what that code calls
     }
-    where = agent.setup.identity | {"sampled": sampled, "max_steps": max_steps}
-    return {"agent_hash": envs.fingerprint(who), "env_hash": envs.fingerprint(where)}
+    where = agent.setup.identity | {"code": env_code, "sampled": sampled, "max_steps": max_steps}
+    return {"agent_hash": envs.fingerprint(who), "env_hash": envs.fingerprint(where), "env_code": env_code}
 
 
-def describe_score(agent: Player, sampled: bool, args: Args, folder: Path) -> dict[str, Any]:
+def describe_training(half: dict[str, Any]) -> str:
+    """What made one half of an agent, as JSON. Its seed and its visual have columns of their own."""
+    settings = half["settings"] | {"script": half["script"]}
+    unused = RELATIVE_FLAGS if settings.get("head") == "absolute" else ()
+    kept = {name: value for name, value in settings.items() if name not in ("seed", "visual", *INCIDENTAL, *unused)}
+    return json.dumps(kept, separators=(",", ":"), sort_keys=True)
+
+
+def describe_score(agent: Player, env_code: str, args: Args, folder: Path) -> dict[str, Any]:
     """The columns that an agent's episodes share."""
     setup, joint = agent.setup, agent.joint
     assert joint
+    sampled = agent.samples(asked_sampling(args))
     encoder, controller = agent.origin["encoder"], agent.origin["controller"]
     labels = {
         "env_id": setup.env_id,
@@ -1248,6 +1338,8 @@ def describe_score(agent: Player, sampled: bool, args: Args, folder: Path) -> di
         "controller_seed": controller["seed"],
         "encoder_script": encoder["script"],
         "controller_script": controller["script"],
+        "encoder_training": describe_training(encoder),
+        "controller_training": describe_training(controller),
         "head": "relative" if agent.is_relative else "absolute",
         "method": joint.method,
         "default": int(joint.is_default),
@@ -1263,7 +1355,7 @@ def describe_score(agent: Player, sampled: bool, args: Args, folder: Path) -> di
     for name in ("renderer", "sticky_actions", "background"):
         labels[name] = getattr(setup, name) if name in setup.suite.settings else None
     for name in MAP_SETTINGS:
-        labels[name] = files.portable(getattr(args, name)) if joint.method in MAPS else None
+        labels[name] = files.portable(joint.settings.get(name))
     for name, value in {
         "action_agreement": joint.agreement,
         "chance_agreement": joint.chance,
@@ -1273,7 +1365,7 @@ def describe_score(agent: Player, sampled: bool, args: Args, folder: Path) -> di
     for name in ("encoder", "controller", "encoder_script", "controller_script"):
         if labels[name][0] in "=+-@\t\r":  # =run stays text in a spreadsheet, and is still the path
             labels[name] = f"./{labels[name]}"
-    return labels | identify_score(agent, sampled, args.max_steps)
+    return labels | identify_score(agent, env_code, sampled, args.max_steps)
 
 
 class Graph(nn.Module):
@@ -1331,9 +1423,9 @@ class Graph(nn.Module):
         return slots["output"]
 
 
-def save_torch(path: Path, kind: str, content: dict[str, Any]) -> None:
+def write_agent_file(path: Path, content: dict[str, Any]) -> None:
     buffer = io.BytesIO()
-    torch.save({**content, "kind": kind, "format_version": FORMAT_VERSION}, buffer)
+    torch.save({**content, "kind": "agent", "format_version": FORMAT_VERSION}, buffer)
     files.write_file(path, buffer.getbuffer())
 
 
@@ -1414,52 +1506,44 @@ def save_agent(agent: Player, path: Path) -> Path:
     content["settings"] = content["controller"].get("settings", {}) | {"visual": content["setup"]["visual"]}
     content["anchors"] = agent.origin["anchors"]
     content["continuous"] = agent.continuous
-    if agent.joint:
-        content["stitched"] = {
-            name: files.portable(getattr(agent.joint, name)) for name in ("encoder", "controller", "method")
-        }
+    if agent.joint and agent.joint.method != "end_to_end":
+        how = {name: getattr(agent.joint, name) for name in ("method", "num_anchors")} | agent.joint.settings
+        how.pop("seed", None)
+        content["encoder"]["settings"]["stitched"] = {name: files.portable(value) for name, value in how.items()}
+        content["stitched"] = {name: files.portable(getattr(agent.joint, name)) for name in ("encoder", "controller")}
 
     with files.lock(path):
         if path.with_name("checkpoint.pt").exists():
             raise Refusal(f"saving would write over the training run in {path.parent}: choose another path")
         if not path.exists():
-            save_torch(path, "agent", content)
+            write_agent_file(path, content)
             return path
-        there = load_torch(path, "agent")
+        there = read_agent_file(path)
     same_weights = hash_tensors(there["weights"].values()) == hash_tensors(content["weights"].values())
     if not same_weights or envs.Setup.from_stored(there["setup"], path.parent) != agent.setup:
         raise Refusal(f"saving would write over another agent at {path}: delete it, or choose another path")
     return path
 
 
-def agent_path(name: str | os.PathLike[str]) -> Path:
-    path = Path(name).expanduser()
-    return path / "agent.pt" if path.is_dir() else path
-
-
-def load_torch(path: Path, kind: str) -> dict[str, Any]:
-    """An agent or a checkpoint."""
-    with files.reading(path, kind):
+def read_agent_file(path: Path) -> dict[str, Any]:
+    with files.reading(path, "agent"):
         content = torch.load(path, map_location="cpu", weights_only=True)
         if "kind" not in content:
             raise files.foreign_model(path)
-        if content["kind"] != kind:
-            raise Refusal(f"{path} is of kind {content['kind']!r}, not {kind!r}: name the {kind} file instead")
+        if content["kind"] != "agent":
+            raise Refusal(f"{path} is of kind {content['kind']!r}, not 'agent': name the agent file instead")
         if content["format_version"] > FORMAT_VERSION:
             raise Refusal(f"{path} has format {content['format_version']}, newer than this release reads: upgrade")
         return upgrade(content)
 
 
 def upgrade(content: dict[str, Any]) -> dict[str, Any]:
-    """Fill in what an earlier release did not store, and drop what it stored to no purpose."""
-    if content.get("anchors"):
+    """Fill in what earlier releases did not store, or stored elsewhere."""
+    if "method" in content.get("stitched", ()):
+        content["encoder"]["settings"]["stitched"] = {"method": content["stitched"]["method"]}
+    if content["anchors"]:
         content["anchors"].setdefault("decorrelate", False)
     content.setdefault("continuous", False)
-    identity = content.get("identity", {})
-    if identity.pop("layers", None):
-        identity.setdefault("decorrelate", False)
-        identity.update(init_from=None, freeze=None, off_road_cost=0.0)
-        identity["visual"] = envs.Setup(identity.get("env_id", "CarRacing"), identity["visual"]).content
     return content
 
 
@@ -1518,14 +1602,15 @@ def behind_fronts(described: dict[str, Any], trained: nn.Sequential) -> nn.Seque
 def rebuild(file: dict[str, Any], encoder_script: ModuleType | None, controller_script: ModuleType | None) -> Agent:
     """An agent from its file's description, or with either half made by a script. Raises why it cannot be done."""
     expected = file["probe"]["logits"]
+    inputs = {name: file["encoder"][name] for name in ("per_frame", "scale", "motion")}
+    centre = file["weights"]["encoder.centre"].tolist()
     if encoder_script:
         encoder = made_by(encoder_script, file["encoder"]["settings"], expected.shape[1]).encoder
-        encoder.layers = behind_fronts(file["encoder"]["layers"], encoder.layers)
-        encoder.scale = file["encoder"]["scale"]
-        encoder.motion = file["encoder"]["motion"]
+        vars(encoder).update(inputs)  # a trainer has only those that it uses
+        layers = behind_fronts(file["encoder"]["layers"], encoder.layers)
+        if layers is not encoder.layers:
+            encoder = Encoder(layers, centre=centre, **inputs)
     else:
-        inputs = {name: file["encoder"][name] for name in ("per_frame", "scale", "motion")}
-        centre = file["weights"]["encoder.centre"].tolist()
         with torch.device("meta"):  # nothing is allocated: the file's own tensors become the weights
             encoder = Encoder(build(file["encoder"]["layers"]), centre=centre, **inputs)
     if controller_script:
@@ -1552,7 +1637,7 @@ def rebuild(file: dict[str, Any], encoder_script: ModuleType | None, controller_
 
 def open_agent(path: Path, scripts: list[ModuleType]) -> tuple[Agent, envs.Setup, dict[str, Any]]:
     """An agent file's network, setup and content."""
-    file = load_torch(path, "agent")
+    file = read_agent_file(path)
     with files.reading(path, "agent"), path.open("rb") as stream:
         setup = envs.Setup.from_stored(file["setup"], path.parent)
         file["hash"] = hashlib.file_digest(stream, "sha256").hexdigest()
@@ -1560,8 +1645,9 @@ def open_agent(path: Path, scripts: list[ModuleType]) -> tuple[Agent, envs.Setup
         for half in halves:
             visual = files.from_hint(half["settings"].get("visual", setup.visual), path.parent)
             half["settings"] = half["settings"] | {"visual": visual}
-        if sum(one.nbytes for one in (file["probe"]["observations"], *file["weights"].values())) > files.MAX_BYTES:
-            raise Refusal(f"{path} holds over {files.MAX_BYTES >> 30} GiB of tensors, the limit: use a smaller agent")
+        size = sum(one.nbytes for one in (file["probe"]["observations"], *file["weights"].values()))
+        if size > files.MAX_FILE_BYTES:
+            raise Refusal(f"{path} holds over {files.MAX_FILE_BYTES >> 30} GiB, the limit: use a smaller agent")
 
     trainers = [script for script in scripts if hasattr(script, "make_agent")]
     failures = []
@@ -1582,19 +1668,19 @@ def load_agent(path: str | os.PathLike[str], script: Any = (), device: str = "au
     """The agent in a run directory or a file. `script` names one or more files or modules to run first."""
     scripts = [script] if isinstance(script, str | os.PathLike | ModuleType) else script
     modules = [one if isinstance(one, ModuleType) else load_script(one) for one in scripts]
-    path = agent_path(path)
-    network, setup, file = open_agent(path, modules)
+    network, setup, file = open_agent(files.agent_path(path), modules)
     origin: dict[str, Any] = {"anchors": file["anchors"]}
     for half in ("encoder", "controller"):
         kept = {name: file[half][name] for name in ("script", "seed", "settings", "greedy") if name in file[half]}
         origin[half] = kept or None
+    path = Path(path).expanduser()
     name = str(path.parent if path.name == "agent.pt" else path)
     agent = Player(name, setup, network.to(pick_device(str(device))), origin, file["continuous"])
     agent.file_hash = file["hash"]
     return agent
 
 
-def load_pairs(args: Args) -> list[tuple[Player, Player]]:
+def load_matchups(args: Args) -> list[tuple[Player, Player]]:
     """Each controller with each encoder. Agents that are named on one side only meet themselves."""
     scripts = [load_script(name) for name in args.script]
 
@@ -1604,15 +1690,15 @@ def load_pairs(args: Args) -> list[tuple[Player, Player]]:
 
     if not (args.encoders and args.controllers):
         return [(load(name), load(name)) for name in args.encoders or args.controllers]
-    pairs = []
+    matchups = []
     for controller in map(load, args.controllers):
         for name in args.encoders:
             prefix, colon, visual = name.partition(":")
             if colon and prefix.lower() == "untrained":
-                pairs.append((untrained(controller, visual, args.seed, args.background), controller))
+                matchups.append((untrained(controller, visual, args.seed, args.background), controller))
             else:
-                pairs.append((load(name), controller))
-    return pairs
+                matchups.append((load(name), controller))
+    return matchups
 
 
 def recorded_flags(args: Args) -> dict[str, Any]:
@@ -1692,7 +1778,7 @@ def respell(flag: str, words: list[str], hint: Any) -> list[str]:
     return [flag, *words]
 
 
-def parse_flags(kind: Any, argv: list[str], description: str | None, defaults: dict[str, Any] | None = None) -> Any:
+def parse_flags(kind: Any, argv: list[str], description: str | None) -> Any:
     """A dataclass of flags. A list that is given twice has the items of both."""
     hints = {f"--{name.replace('_', '-')}": hint for name, hint in get_type_hints(kind).items()}
     positional: list[str] = []
@@ -1709,13 +1795,12 @@ def parse_flags(kind: Any, argv: list[str], description: str | None, defaults: d
         if equals:
             words.append(value)
     respelled = [word for flag, words in given.items() for word in respell(flag, words, hints.get(flag))]
-    default = kind(**defaults) if defaults else tyro.MISSING_NONPROP
-    return tyro.cli(kind, args=positional + respelled, default=default, description=description)
+    return tyro.cli(kind, args=positional + respelled, description=description)
 
 
 def check_ranges(args: Args) -> None:
     for name, (low, high) in RANGES.items():
-        value = getattr(args, name, None)
+        value = getattr(args, name)
         if value is not None and not low <= value <= high:
             raise Refusal(f"--{name.replace('_', '-')} is {value:,}: use {low:,} to {high:,}")
 
@@ -1751,22 +1836,28 @@ def parse_args(argv: list[str]) -> Args:
 
 def pick_device(name: str) -> torch.device:
     name = name.lower()
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
         raise Refusal(f"unknown device {name!r}: use cpu, cuda, cuda:N or auto")
+    device = torch.device(name.replace("auto", "cuda" if torch.cuda.is_available() else "cpu"))
     try:
-        torch.ones(1, device=name).sum().item()  # an old driver or an old card fails only once it has work to do
+        torch.ones(1, device=device).sum().item()  # an old driver or an old card fails only once it has work to do
     except (RuntimeError, AssertionError) as error:
-        raise Refusal(f"the device {name} cannot be used ({str(error).splitlines()[0]}): choose cpu") from None
-    return torch.device(name)
+        cause = f"the device {device} cannot be used ({str(error).splitlines()[0]})"
+        if name != "auto":
+            raise Refusal(f"{cause}: install a torch that is built for it, or choose cpu") from None
+        print(f"Using the CPU, since {cause}.", file=sys.stderr)
+        return torch.device("cpu")
+    return device
 
 
 def run_command(command: Callable[[], object]) -> None:
     """End with one line for what the user can mend, and with a traceback for anything else."""
     try:
         command()
-    except Refusal as error:
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`
+        os._exit(141)
+    except (Refusal, PermissionError) as error:
         sys.exit(f"error: {' '.join(str(error).splitlines())}")
     except (torch.OutOfMemoryError, MemoryError) as error:
         sys.exit(f"error: out of memory ({str(error).partition('. ')[0]}): free some, or choose another --device")

@@ -1,6 +1,7 @@
 """Any Gymnasium env, as stacks of small colour frames, with actions numbered from 0 or scaled to -1..1."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,65 +11,13 @@ import numpy as np
 from gymnasium import spaces
 
 from envs.gym_ids import find_creator, find_spec
+from envs.gym_pictures import MAX_BLANK_EPISODE_STEPS, MAX_BLANK_STEPS, Reader, explain_missing_gl, is_blank
 from envs.keywords import read_keywords
 from envs.names import Refusal
 
 MAX_STEPS = 10_000  # of an env that is registered with no time limit; the task `max_episode_steps=N` sets another
-MIN_SIDE = 16  # a smaller array, such as MiniGrid's 7 x 7 "image", is more likely a table of symbols than a picture
 VIDEO_HEIGHT = 240
-
-Reader = Callable[[Any], np.ndarray]  # an observation to an RGB picture of bytes
-
-
-def channels_last(array: np.ndarray) -> np.ndarray | None:
-    """(height, width, 1 or 3), or None for an array that no picture is shaped like."""
-    if array.ndim == 2:
-        return array[:, :, None]
-    if array.ndim != 3:
-        return None
-    if array.shape[2] in (1, 3):
-        return array
-    if array.shape[0] in (1, 3):
-        return array.transpose(1, 2, 0)
-    return array[:, :, :3] if array.shape[2] == 4 else None
-
-
-def to_rgb(array: Any, low: float = 0, high: float = 255) -> np.ndarray:
-    picture = channels_last(np.asarray(array))
-    if picture is None:
-        raise Refusal(f"the env gave an array of shape {np.shape(array)} for a picture: return (height, width, 3)")
-    if picture.dtype != np.uint8 or (low, high) != (0, 255):
-        levels = (picture.astype(np.float32) - low) * (255 / (high - low))
-        picture = levels.round().clip(0, 255).astype(np.uint8)
-    return picture.repeat(3, axis=2) if picture.shape[2] == 1 else picture
-
-
-def pictures_in(space: gym.Space[Any], pick: Callable[[Any], Any] = lambda whole: whole) -> list[tuple[int, Reader]]:
-    """Each picture in an observation: its shorter side, and how to read it. Its bounds are black and white."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        found = []
-        for key in space.keys() if isinstance(space, spaces.Dict) else range(len(space)):
-            found += pictures_in(space[key], lambda whole, key=key: pick(whole)[key])  # type: ignore[index, misc]
-        return found
-    if not isinstance(space, spaces.Box) or not space.is_bounded():
-        return []
-    layout = channels_last(space.low)
-    if layout is None:
-        return []
-    low, high = float(space.low.min()), float(space.high.max())
-    return [(min(layout.shape[:2]), lambda whole: to_rgb(pick(whole), low, high))]
-
-
-def picture_reader(env: gym.Env[Any, Any], name: str) -> Reader:
-    """The largest picture in the observation. If there is none, or it is tiny, what the env renders."""
-    side, read = max(pictures_in(env.observation_space), key=lambda found: found[0], default=(0, None))
-    renders = env.render_mode == "rgb_array" or "rgb_array" in env.metadata.get("render_modes", ())
-    if renders and side < MIN_SIDE:
-        return lambda _: to_rgb(env.render())
-    if read is None:
-        fix = "give it an image observation (a Box with finite bounds), or the render mode rgb_array"
-        raise Refusal(f"{name} has no pixels, and agents see nothing else: {fix}")
-    return read
+NO_BOUND = 1e6  # an action's bound of this size, such as dm_control's 1e10, stands for none
 
 
 def shrink(picture: np.ndarray, size: int) -> np.ndarray:
@@ -91,7 +40,7 @@ class PlainActions(gym.ActionWrapper[Any, Any, Any]):
             raise Refusal(f"{name} takes {kind} actions: wrap it so that they are Discrete, or a Box of floats")
         low = self.theirs.low.astype(np.float64).ravel()
         high = self.theirs.high.astype(np.float64).ravel()
-        bounded = np.isfinite(low) & np.isfinite(high)
+        bounded = (low > -NO_BOUND) & (high < NO_BOUND)
         self.action_space = spaces.Box(
             np.where(bounded, -1, low).astype(np.float32), np.where(bounded, 1, high).astype(np.float32)
         )
@@ -106,11 +55,13 @@ class PlainActions(gym.ActionWrapper[Any, Any, Any]):
 
 
 class Pixels(gym.Wrapper[np.ndarray, Any, Any, Any]):
-    """Frame skip, shrinking and stacking. Skipped frames are not drawn."""
+    """Frame skip, shrinking and stacking. Skipped frames are not drawn, and frames that stay blank are refused."""
 
-    def __init__(self, env: gym.Env[Any, Any], read: Reader, size: int, frame_skip: int, frame_stack: int) -> None:
+    def __init__(self, env: gym.Env[Any, Any], reader: Reader, size: int, frame_skip: int, frame_stack: int) -> None:
         super().__init__(env)
-        self.read = read
+        self.reader = reader
+        self.blank_steps = 0  # in a row, whatever the resets between them
+        self.last_stepped = np.zeros((size, size, 3), np.uint8)
         self.size, self.frame_skip, self.frame_stack = size, frame_skip, frame_stack
         self.observation_space = spaces.Box(0, 255, (frame_stack, size, size, 3), np.uint8)
         frames_a_second = env.metadata.get("render_fps") or 30
@@ -120,13 +71,17 @@ class Pixels(gym.Wrapper[np.ndarray, Any, Any, Any]):
     def render_mode(self) -> str:  # type: ignore[override]
         return "rgb_array"
 
-    def look(self, observation: Any) -> np.ndarray:
-        self.picture = self.read(observation)
-        return shrink(self.picture, self.size)
+    def look(self, observation: Any) -> list[np.ndarray]:
+        """The env's frames, of which there are several if it stacks its own."""
+        pictures = self.reader.read(observation)
+        self.picture = pictures[-1]
+        return [shrink(picture, self.size) for picture in pictures[-self.frame_stack :]]
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         observation, _ = self.env.reset(seed=seed, options=options)
-        self.stack = [self.look(observation)] * self.frame_stack
+        frames = self.look(observation)
+        self.stack = frames[:1] * (self.frame_stack - len(frames)) + frames
+        self.steps = 0
         return np.array(self.stack), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
@@ -136,8 +91,19 @@ class Pixels(gym.Wrapper[np.ndarray, Any, Any, Any]):
             total += np.asarray(reward).item()  # a continuous action often makes it an array of one
             if terminated or truncated:
                 break
-        self.stack = [*self.stack[1:], self.look(observation)]
+        if not math.isfinite(total):
+            raise Refusal(f"{self.reader.name} gave a reward of {total}: mend its step, so that rewards are finite")
+        self.stack = (self.stack + self.look(observation))[-self.frame_stack :]
+        self.check_sight(terminated or truncated)
         return np.array(self.stack), total, bool(terminated), bool(truncated), {}  # `info` is not pixels
+
+    def check_sight(self, is_over: bool) -> None:
+        self.steps += 1
+        self.blank_steps = self.blank_steps + 1 if is_blank(self.stack[-1], self.last_stepped) else 0
+        self.last_stepped = self.stack[-1]
+        was_all_blank = is_over and self.blank_steps >= self.steps - 1
+        if self.blank_steps >= (MAX_BLANK_EPISODE_STEPS if was_all_blank else MAX_BLANK_STEPS):
+            raise self.reader.blankness(self.blank_steps)
 
     def render(self) -> Any:
         """The picture that the newest frame was made from, at one height for every look."""
@@ -178,6 +144,9 @@ def make_bare(env_id: str, visual: str, task: str) -> gym.Env[Any, Any]:
             if f"unexpected keyword argument {key!r}" in str(error):
                 raise Refusal(f"{spec.id} takes no keyword {key!r}: check the visual and the task") from None
         raise
+    except Exception as error:
+        explain_missing_gl(spec.id, error)
+        raise
 
 
 def make_gym(
@@ -187,11 +156,12 @@ def make_gym(
     size: int = 48,
     frame_skip: int = 1,
     frame_stack: int = 2,
+    pixels: str = "auto",
 ) -> gym.Env[np.ndarray, Any]:
     """A registered env, seen through its pixels. The visual and the task are its keyword arguments."""
     env = make_bare(env_id, visual, task)
     try:
-        return Pixels(PlainActions(env, env_id), picture_reader(env, env_id), size, frame_skip, frame_stack)
+        return Pixels(PlainActions(env, env_id), Reader(env, env_id, pixels), size, frame_skip, frame_stack)
     except Refusal:
         env.close()
         raise

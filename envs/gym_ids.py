@@ -1,8 +1,6 @@
 """Which Gymnasium env an id names, and where its code is. Only `import_named` imports a module that an id names."""
 
-import ast
 import importlib
-import importlib.util
 import inspect
 import os
 import re
@@ -10,12 +8,13 @@ import sys
 from collections.abc import Callable
 from difflib import get_close_matches
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from envs.files.fingerprints import file_hash, imported_files
+from envs.gym_pictures import explain_missing_gl
 from envs.names import Refusal
 
 
@@ -72,6 +71,9 @@ def import_named(env_id: str) -> None:
         if not f"{module}.".startswith(f"{error.name}."):
             raise  # the module is there, and one of its own imports failed
         raise Refusal(f"there is no module {module!r}: install it, or run from the folder that holds it") from None
+    except Exception as error:
+        explain_missing_gl(module, error)
+        raise
 
 
 def find_spec(env_id: str) -> EnvSpec:
@@ -89,35 +91,41 @@ def find_creator(spec: EnvSpec) -> Callable[..., Any]:
         return spec.entry_point if callable(spec.entry_point) else load_env_creator(str(spec.entry_point))
     except gym.error.DependencyNotInstalled as error:
         raise Refusal(f"{spec.id} cannot run here: {error}") from None
+    except Exception as error:
+        explain_missing_gl(spec.id, error)
+        raise
 
 
-def imported_by(module: ModuleType) -> list[str]:
-    """The names that a module's top-level imports may have loaded."""
-    names = []
-    for node in ast.parse(Path(str(module.__file__)).read_bytes()).body:
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            parent = importlib.util.resolve_name("." * node.level + (node.module or ""), module.__package__)
-            names += [parent, *(f"{parent}.{alias.name}" for alias in node.names)]
-    return names
-
-
-def source_files(env_id: str) -> list[Path]:
-    """The files of the env's class, its bases and its named module, and those of the user's own that these import."""
+def defining_modules(env_id: str) -> list[str]:
+    """The names of the module in an id, and of those that define the env's class and its bases."""
     creator = find_creator(find_spec(env_id))
-    definitions = creator.__mro__ if inspect.isclass(creator) else [creator]
-    first = [split_id(env_id)[0], *(one.__module__ for one in definitions if one not in gym.Env.__mro__)]
-    waiting = list(first)
-    files: set[Path] = set()
-    while waiting:
-        name = waiting.pop()
-        path = Path(getattr(sys.modules.get(name), "__file__", None) or "").resolve()
-        if path.suffix != ".py" or path in files:
-            continue
-        is_library = "site-packages" in path.parts or name.partition(".")[0] in {*sys.stdlib_module_names, "envs"}
-        if name in first or not is_library:
-            files.add(path)
-        if not is_library:
-            waiting += imported_by(sys.modules[name])
-    return sorted(files)
+    definitions = creator.__mro__ if inspect.isclass(creator) else [getattr(creator, "func", creator)]
+    names = [split_id(env_id)[0], *(one.__module__ for one in definitions if one not in gym.Env.__mro__)]
+    return [name for name in dict.fromkeys(names) if name in sys.modules]
+
+
+def declared_code(env_id: str) -> list[Any]:
+    """What can be told of an env with no play: how it is registered, its modules, and what they import."""
+    paths = {Path(getattr(sys.modules[name], "__file__", None) or "") for name in defining_modules(env_id)}
+    paths = {path for path in paths if path.suffix == ".py" and path.is_file()}
+    for path in list(paths):
+        paths.update(imported_files(path))
+    spec = find_spec(env_id)
+    keywords = re.sub(r" at 0x\w+", "", repr(spec.kwargs))  # an address is new in each process
+    return [sorted(map(file_hash, paths)), keywords, spec.max_episode_steps]
+
+
+def registration(env_id: str) -> tuple[str, EnvSpec] | None:
+    """What another process needs to know an env as this one does. A module goes only if the user had it imported."""
+    module, name = split_id(env_id)
+    if name not in gym.registry:
+        return None
+    return module if module in sys.modules else "", gym.registry[name]
+
+
+def register(module: str, spec: EnvSpec) -> None:
+    """Take on another process's `registration`."""
+    if module:
+        importlib.import_module(module)
+    find_creator(spec)  # whose module may register the id too, and would warn if it came second
+    gym.registry[spec.id] = spec

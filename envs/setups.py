@@ -10,9 +10,10 @@ from envs.atari.backgrounds import OWN_BACKGROUNDS, picture_id
 from envs.atari.shrinker import Grey
 from envs.changes import CHANGES, Changed, Greyed
 from envs.files import from_hint, to_hint
-from envs.files.fingerprints import fingerprint, module_code
+from envs.files.fingerprints import fingerprint, source_hash
+from envs.gym_ids import register, registration
 from envs.names import Refusal, hex_colour, plain_name
-from envs.suites import ATARI, Env, Suite, find_suite
+from envs.suites import ATARI, GYM, Env, Suite, find_suite
 
 LIMITS = {
     "size": (16, 256),
@@ -56,6 +57,7 @@ class Setup:
     background: str | None = None
     grey: Grey = False
     picture: str | None = None  # the hash of what a visual that is a path must hold
+    pixels: str = "auto"  # how a Gymnasium env's picture is found and read
 
     def __post_init__(self) -> None:
         self.suite: Suite
@@ -97,11 +99,21 @@ class Setup:
     @classmethod
     def from_stored(cls, stored: dict[str, Any], folder: Path) -> Self:
         settings: dict[str, Any] = stored | {"visual": from_hint(stored["visual"], folder)}
-        return cls(**settings)
+        setup = cls(**settings)
+        if "pixels" in setup.suite.settings and "pixels" not in stored:  # from release 0.2.0
+            setup.pixels = "largest"
+        return setup
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It takes its env's registration along, since a worker never runs the script that made it."""
+        return arrive, (asdict(self), registration(self.env_id) if self.suite is GYM else None)
 
     def stored(self, folder: Path) -> dict[str, Any]:
         """As a file in that folder keeps it."""
-        return asdict(self) | {"visual": to_hint(self.visual, folder)}
+        stored = asdict(self) | {"visual": to_hint(self.visual, folder)}
+        if "pixels" not in self.suite.settings:
+            del stored["pixels"]
+        return stored
 
     def under(self, visual: str | None = None, **settings: Any) -> Self:
         """The same env under another visual, or with other settings. None leaves a setting as it is."""
@@ -116,7 +128,7 @@ class Setup:
 
     def seen_as(self, other: "Setup") -> Self:
         """This game and task, under the other's view."""
-        view = {name: getattr(other, name) for name in ("visual", "picture", *PREPROCESSING)}
+        view = {name: getattr(other, name) for name in ("visual", "picture", "pixels", *PREPROCESSING)}
         if other.background or other.replaced_colour:  # a view that paints over nothing leaves ours for later visuals
             view["background"] = other.background
         return replace(self, **view)
@@ -128,7 +140,7 @@ class Setup:
 
     @property
     def is_atari(self) -> bool:
-        return self.suite.name == ATARI.name  # a worker has a copy of the record
+        return self.suite is ATARI
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -147,6 +159,8 @@ class Setup:
     def flags(self) -> str:
         """The preprocessing as the scripts' flags."""
         names = [name for name in PREPROCESSING if name in self.suite.settings and name != "grey"]
+        if "pixels" in self.view:
+            names.append("pixels")
         return " ".join(f"{flag(name)} {getattr(self, name)}" for name in names)
 
     @property
@@ -176,6 +190,8 @@ class Setup:
     def view(self) -> dict[str, Any]:
         """All that decides which frames a recording gives. A picture counts by its content, wherever it lies."""
         look = {"env_id": self.env_id, "visual": self.content, "background": self.replaced_colour}
+        if self.pixels not in ("auto", "largest"):  # these seldom differ, and a replay tells where they do
+            look["pixels"] = self.pixels
         return look | self.preprocessing
 
     @property
@@ -192,15 +208,14 @@ class Setup:
         """A hash of the code that makes and plays this env, with the rows of the tables that it reads."""
         folder = Path(__file__).parent
         ours = [path for pattern in (*COMMON_SOURCES, *self.suite.sources) for path in sorted(folder.glob(pattern))]
-        modules = [module_code(path, tables=("COLOURS", "TASKS")) for path in ours]
-        modules += sorted(module_code(path) for path in self.suite.user_files(self.env_id))
-        return fingerprint(modules, self.paint, self.suite.rules(self.task))
+        modules = [source_hash(path.read_bytes(), tables=("COLOURS", "TASKS")) for path in ours]
+        return fingerprint(modules, self.suite.declared_code(self.env_id), self.paint, self.suite.rules(self.task))
 
     @property
     def identity(self) -> dict[str, Any]:
-        """All that decides what happens in an episode, besides its seed and the actions."""
+        """All that decides what happens in an episode, besides its code, its seed and the actions."""
         settings = {name: getattr(self, name) for name in self.suite.settings}
-        return settings | self.view | {"code": self.code}
+        return settings | self.view
 
     def check_picture(self) -> None:
         if not os.path.isabs(self.look):
@@ -232,3 +247,9 @@ class Setup:
         self.check_picture()
         preprocessing = {name: value for name, value in self.preprocessing.items() if name != "frame_skip"}
         return self.suite.add_camera(env, self.look, self.background, **preprocessing)
+
+
+def arrive(fields: dict[str, Any], known: Any) -> Setup:
+    if known:
+        register(*known)
+    return Setup(**fields)

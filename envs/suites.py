@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from envs import atari, carracing, gym_envs, gym_ids
+from envs import atari, carracing, changes, gym_envs, gym_ids
 from envs.atari import backgrounds
 from envs.keywords import keywords_name
 from envs.names import Refusal, plain_name
@@ -31,20 +30,19 @@ class Suite:
 
     # What a stored result depends on
     sources: tuple[str, ...]  # its code in this package, as patterns of file names
-    user_files: Callable[[str], list[Path]] = lambda env_id: []
+    declared_code: Callable[[str], Any] = lambda env_id: None  # and any outside it
     paint: Callable[[str], Any] = lambda visual: None  # the colours that a visual's name stands for now
     rules: Callable[[str], Any] = lambda task: None  # and what a task's name stands for
 
     # Playing
     episode_frames: int = 250  # about how long a well played episode is
-    is_built_in: bool = True  # whether another process can make its envs with none of the user's code
+    lives_apart: bool = False  # whether its envs are others' code, which may neither share a process nor repeat
     sampled: bool = False  # whether it is scored with sampled actions
     endless: bool = False  # whether its time limit only guards against a game that never ends
     has_one_start: bool = False  # whether different seeds can give the same episode
     buttons: Callable[[str], tuple[int, ...] | None] = lambda task: None  # if tasks renumber the game's actions
 
     # Recording and stitching
-    known_to_repeat: bool = True  # under one seed and the same actions
     scripted_driver: Callable[[Env, float], int] | None = None
     add_camera: Callable[..., atari.Camera] | None = None  # if one game can show several views at once
     recolour: Callable[[np.ndarray, str, str], np.ndarray] | None = None
@@ -128,17 +126,22 @@ GYM = Suite(
     name="gym",
     trainer="ppo_gym.py",
     make=gym_envs.make_gym,
-    settings=("visual", "task", "size", "frame_skip", "frame_stack"),
+    settings=("visual", "task", "size", "frame_skip", "frame_stack", "pixels"),
     presets=lambda env_id: {"fast": dict(size=48, frame_skip=1, frame_stack=2)},
     default_visual="plain",
     visual_name=lambda visual: keywords_name(visual, "plain"),
     task_name=lambda task: keywords_name(task, "standard"),
     sources=("gym_*.py", "keywords.py"),
-    user_files=gym_ids.source_files,
-    is_built_in=False,
-    known_to_repeat=False,
+    declared_code=gym_ids.declared_code,
+    lives_apart=True,
     num_anchors=4000,
 )
+
+
+def tables() -> list[dict[str, Any]]:
+    """What a script may edit or fill as it runs. Another process must be given these, or it would play otherwise."""
+    for_atari: list[dict[str, Any]] = [backgrounds.COLOURS, backgrounds.OWN_BACKGROUNDS, backgrounds.DECODED]
+    return [carracing.TASKS, carracing.COLOURS, changes.CHANGES, atari.PLAYFIELDS, *for_atari]
 
 
 def find_suite(env_id: str) -> tuple[Suite, str]:

@@ -1,11 +1,13 @@
 """Small runs and anchor sets that several test files share."""
 
 import csv
+import importlib
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch
 
@@ -81,6 +83,51 @@ def rows(path):
 
 def weights(run_dir):
     return torch.load(Path(run_dir) / "agent.pt", weights_only=True)["weights"]
+
+
+def check_resuming(script, run, monkeypatch, *flags):
+    """Finish a stored run of 1,600 steps, from the very state that it was left in."""
+    stored, curve, train = torch.load(f"{run}/checkpoint.pt"), rows(f"{run}/metrics.csv"), script.train
+
+    def checked_train(args, run, agent, optimizers, anchors):
+        torch.testing.assert_close(dict(agent.state_dict()), stored["weights"], rtol=0, atol=0)
+        for optimizer, state in zip(optimizers, stored["optimizers"], strict=True):
+            torch.testing.assert_close(optimizer.state_dict()["state"], state["state"], rtol=0, atol=0)
+        train(args, run, agent, optimizers, anchors)
+
+    monkeypatch.setattr(script, "train", checked_train)
+    call(script, "--resume", run, *flags)
+    assert rows(f"{run}/metrics.csv")[: len(curve)] == curve
+    assert [int(row["global_step"]) for row in rows(f"{run}/metrics.csv")] == list(range(16, 1601, 16))
+
+
+def write_game(*edits):
+    """The example as my_game.py, with each old piece of text replaced by the new one that follows it."""
+    source = (ROOT / "examples/catch.py").read_text()
+    for old, new in zip(edits[::2], edits[1::2], strict=True):
+        assert old in source, old
+        source = source.replace(old, new)
+    Path("my_game.py").write_text(source)
+    forget_game()
+
+
+def forget_game():
+    """As in a new process, nothing of the current folder has been imported, and no test's env is registered."""
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(f"{Path.cwd()}/"):
+            del sys.modules[name]
+    for name in ("Catch-v0", "CatchContinuous-v0", "Dial-v0"):
+        gym.registry.pop(name, None)
+    sys.modules.pop("examples.catch", None)
+    importlib.invalidate_caches()
+
+
+@pytest.fixture
+def game(in_an_empty_folder, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # which would outlive an edit within the same second
+    write_game()
+    yield
+    forget_game()
 
 
 @pytest.fixture(autouse=True)

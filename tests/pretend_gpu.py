@@ -111,3 +111,8 @@ if __name__ == "__main__":
     run("ppo_gym", f"{tiny} --env-id examples.catch:CatchContinuous-v0")
     run("stitch_eval", f"--encoders red --controllers green --baselines --methods default tuned unpaired {brief}")
     run("stitch_eval", f"--encoders untrained:red --controllers breakout {brief} --save-agent joined")
+    stitch_eval = sys.modules["stitch_eval"]
+    on_the_device = stitch_eval.load_agent("green")
+    stitch_eval.pick_device = torch.device
+    on_the_cpu = stitch_eval.load_agent("red", device="cpu")
+    stitch_eval.stitch(on_the_cpu, on_the_device, "car.npz", "ridge").evaluate(episodes=1, max_steps=3)

@@ -18,7 +18,6 @@ def agents(tiny):
 
 
 def test_the_pages_code_runs():
-    Path("pretrained").symlink_to(PRETRAINED)
     names = {}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL):
         exec(code, names)
@@ -51,6 +50,14 @@ def test_a_users_own_arrays_give_the_map_that_their_file_does(tiny, agents):
     assert from_arrays.weights_hash == stitch(*agents, tiny / "anchors.npz", "Ridge").weights_hash
 
 
+def test_arrays_are_told_apart_by_their_side_even_under_one_view(tiny, agents):
+    green, red = agents
+    file = np.load(tiny / "anchors.npz")
+    arrays = file["frames_1"], file["frames_0"], file["episode"]
+    expected = stitch(red, green, arrays, "ridge")
+    assert stitch(red.under("green"), green, arrays, "ridge").weights_hash == expected.weights_hash
+
+
 def test_act_samples_as_the_suite_is_scored(agents):
     for agent, sampled in ((agents[0], False), (load_agent(PRETRAINED / "pong_plain"), True)):
         agent.network.controller.actor.weight.data.zero_()
@@ -74,6 +81,7 @@ def test_mistakes_are_named_in_the_calls_own_terms(tiny, agents):
             frames[0, 0]
         ),
         "observations must be uint8 and a batch": lambda: green.encode(frames[0]),
+        "no_idle has other actions": lambda: green.under(task="no_idle"),
         "1 or more episodes": lambda: green.evaluate(episodes=0),
         "no agent file at nowhere": lambda: load_agent("nowhere"),
     }

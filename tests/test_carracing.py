@@ -26,7 +26,7 @@ def stock(draw=False):
 def drive(env, steps, seed=1, speed=70):
     observation, _ = env.reset(seed=seed)
     for _ in range(steps):
-        observation, *_ = env.step(envs.follow_track(env, speed))
+        observation, *_ = env.step(envs.carracing.follow_track(env, speed))
     return observation
 
 
@@ -63,7 +63,7 @@ def test_rewards_positions_and_endings_are_gymnasiums_to_the_last_bit():
         theirs.reset(seed=seed)
         done = False
         while not done:
-            action = GAS if speed is None else envs.follow_track(ours, speed)
+            action = GAS if speed is None else envs.carracing.follow_track(ours, speed)
             action = int(rng.integers(5)) if rng.random() < randomness else action
             outcome = ours.step(action)[1:]
             assert outcome == theirs.step(action)[1:]
@@ -102,7 +102,7 @@ def test_frames_are_close_to_the_reference_from_the_opening_zoom_on(visual, size
     ours, theirs = (envs.make_carracing(visual, size=size, frame_skip=9, renderer=r) for r in ("opencv", "gymnasium"))
     errors = [np.abs(ours.reset(seed=5)[0].astype(int) - theirs.reset(seed=5)[0])]
     for _ in range(25):
-        action = envs.follow_track(ours, 60)
+        action = envs.carracing.follow_track(ours, 60)
         errors.append(np.abs(ours.step(action)[0].astype(int) - theirs.step(action)[0]))
     errors = np.concatenate(errors)
     assert errors.mean(axis=(1, 2, 3)).max() <= 4
@@ -164,7 +164,7 @@ def test_practice_gives_up_on_a_parked_car_and_bootstraps_a_finished_lap():
     env = envs.PracticeLaps(envs.make_carracing(size=16), patience=100)
     rewards, terminated, _ = until_the_end(env, lambda: 0)
     assert (len(rewards), terminated) == (100, False)
-    _, terminated, info = until_the_end(env, lambda: envs.follow_track(env, 95), LAP_SEED)
+    _, terminated, info = until_the_end(env, lambda: envs.carracing.follow_track(env, 95), LAP_SEED)
     assert (terminated, info) == (False, {"lap_finished": True})
 
 
@@ -188,7 +188,7 @@ def test_leaving_the_road_is_charged_once_when_gymnasiums_last_wheel_leaves_it(r
 @pytest.mark.parametrize(("source", "target"), [("green", "red"), ("red", "blue"), ("blue-far", "yellow-far")])
 def test_recolouring_comes_close_to_drawing(source, target):
     before, after = (drive(envs.make_carracing(visual, frame_skip=4), 40) for visual in (source, target))
-    assert np.abs(envs.recolour(before, source, target).astype(int) - after).mean() < 1.5
+    assert np.abs(envs.carracing.recolour(before, source, target).astype(int) - after).mean() < 1.5
     assert np.abs(before.astype(int) - after).mean() > 30
 
 

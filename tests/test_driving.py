@@ -36,7 +36,7 @@ def test_one_emulator_draws_every_view_as_an_env_of_its_own_would(monkeypatch):
 
 
 def test_a_recording_does_not_depend_on_the_number_of_workers(monkeypatch):
-    monkeypatch.setattr("envs.playing.lanes.FRAMES_FOR_A_WORKER", 1)
+    monkeypatch.setattr("envs.playing.homes.FRAMES_FOR_A_WORKER", 1)
     monkeypatch.setattr("envs.anchors.recordings.replay", None)  # a worker draws every view too
     green = PONG.under("green")
     driver = envs.Driver(PONG, idle)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import envs
+from envs.playing.episodes import TRAINING_SEEDS
 from envs.playing.lanes import side_by_side
 
 SETUP = envs.Setup("CarRacing-v3", "green", size=24, frame_skip=8, frame_stack=2)
@@ -20,7 +21,7 @@ def wobble(observations):
 
 @pytest.mark.parametrize("game", ["CarRacing", "Breakout"])
 def test_an_episode_does_not_depend_on_how_many_run_at_once_or_where(game, monkeypatch):
-    monkeypatch.setattr("envs.playing.lanes.FRAMES_FOR_A_WORKER", 1)
+    monkeypatch.setattr("envs.playing.homes.FRAMES_FOR_A_WORKER", 1)
     setup = envs.Setup(game, "green", size=24, frame_skip=4, sticky_actions=0.25)
 
     def played(lanes, workers=1):
@@ -61,13 +62,13 @@ def test_two_teams_give_the_policy_the_same_batches_whatever_the_number_of_worke
 
 
 def test_a_workers_refusal_arrives_although_its_next_orders_are_unread(monkeypatch):
-    monkeypatch.setattr("envs.playing.lanes.LANES", 1)
+    monkeypatch.setattr("envs.playing.lanes.LANES", 2)
 
     def refuse(env):
         raise envs.Refusal(f"refused in {os.getpid()}")
 
     with pytest.raises(envs.Refusal, match=rf"refused in (?!{os.getpid()}$)"):
-        list(side_by_side(SETUP, wobble, [refuse, refuse], num_workers=2))
+        list(side_by_side(SETUP, wobble, [refuse] * 4, num_workers=2))
 
 
 def test_sampled_actions_follow_the_policy():
@@ -78,7 +79,7 @@ def test_sampled_actions_follow_the_policy():
 
 
 def test_seed_ranges_do_not_overlap():
-    ranges = [envs.REPORTED_SEEDS, envs.VALIDATION_SEEDS, envs.ANCHOR_SEEDS, envs.TRAINING_SEEDS]
+    ranges = [range(100_000), envs.VALIDATION_SEEDS, envs.ANCHOR_SEEDS, TRAINING_SEEDS]
     assert all(first.stop <= second.start for first, second in pairwise(ranges))
     seeds = envs.training_seeds(1, 0, 16) + envs.training_seeds(2, 0, 16) + envs.training_seeds(1, 5, 16)
     assert len(set(seeds)) == 48

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from envs import Refusal, Setup, import_named
 from envs.gym_envs import MAX_STEPS, make_gym
-from envs.gym_ids import env_name, source_files
+from envs.gym_ids import env_name
 from envs.keywords import keywords_name, read_keywords
 
 COLOUR = np.random.default_rng(0).integers(256, size=(32, 64, 3), dtype=np.uint8)
@@ -62,7 +62,7 @@ def still(task="standard", frame_skip=1, **options):
 LAYOUTS = {
     "channels last": (PICTURE, COLOUR, COLOUR),
     "channels first": (spaces.Box(0, 255, (3, 32, 64), np.uint8), COLOUR.transpose(2, 0, 1), COLOUR),
-    "with alpha": (spaces.Box(0, 255, (32, 64, 4), np.uint8), np.dstack([COLOUR, GREY]), COLOUR),
+    "with alpha": (spaces.Box(0, 255, (32, 64, 4), np.uint8), np.dstack([COLOUR, GREY | 255]), COLOUR),
     "grey": (spaces.Box(0, 255, (32, 64), np.uint8), GREY, np.dstack([GREY] * 3)),
     "grey floats first": (spaces.Box(0, 1, (1, 32, 64)), GREY[None] / 255, np.dstack([GREY] * 3)),
     "floats around 0": (spaces.Box(-1, 1, COLOUR.shape), COLOUR / 127.5 - 1, COLOUR),
@@ -120,6 +120,13 @@ def test_continuous_actions_are_flat_scaled_where_bounded_and_clipped():
     env.step(np.float32([0.5, -70, 1, 3]))
     assert env.unwrapped.taken[0].tolist() == [[7.5, -70], [2, 4]]
     assert env.action_space == spaces.Box(np.float32([-1, -np.inf, 2, -1]), np.float32([1, np.inf, np.inf, 1]))
+
+
+def test_a_huge_bound_stands_for_none():
+    env = still(actions=spaces.Box(-1e10, 1e10, (1,)))
+    env.reset()
+    env.step(np.float32([0.125]))
+    assert env.unwrapped.taken[0].tolist() == [0.125]
 
 
 def test_a_skip_stops_at_the_end_of_an_episode():
@@ -217,9 +224,3 @@ def test_only_import_named_runs_a_module():
     with pytest.raises(Refusal, match="add --script a_game"):
         Setup("a_game:Mine-v2", "plain").make()
     assert "a_game" not in sys.modules
-
-
-def test_an_envs_code_is_its_class_its_module_and_the_users_files_that_they_import():
-    write_game()
-    import_named("a_game:Mine-v2")
-    assert {path.name for path in source_files("a_game:Mine-v2")} == {"a_game.py", "a_palette.py", "pendulum.py"}

@@ -21,7 +21,7 @@ def run(*command):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_every_command_works_outside_the_checkout(source, tmp_path, monkeypatch):
-    for package in ("envs", "tools"):
+    for package in ("envs", "tools", "pretrained"):
         shutil.copytree(ROOT / package, f"project/{package}", ignore=shutil.ignore_patterns("__pycache__"))
     for path in [*ROOT.glob("*.py"), *(ROOT / name for name in ("pyproject.toml", "README.md", "LICENSE"))]:
         shutil.copy(path, "project")
@@ -53,6 +53,14 @@ def test_every_command_works_outside_the_checkout(source, tmp_path, monkeypatch)
     agents = ("--encoders", "untrained:red", "--controllers", "breakout", "--anchors", "anchors/anchors.npz")
     run(commands / "stitch-eval", *agents, "--episodes", 1)
     assert [(row["env_id"], row["play_visual"]) for row in rows("scores.csv")] == [("BreakoutNoFrameskip-v4", "red")]
+
+    cars = ("--encoders", "pretrained/carracing_red", "--controllers", "pretrained/carracing_green/")
+    run(commands / "stitch-eval", *cars, "--methods", "naive", "--episodes", 1, "--max-steps", 5, "--out", "cars.csv")
+    assert rows("cars.csv")[0]["encoder"] == "pretrained/carracing_red"
+    hint = subprocess.run(
+        [commands / "stitch-eval", *map(str, agents), "--encoders", "untrained:blue"], stderr=subprocess.PIPE
+    )
+    assert b"Run: collect-anchors --add" in hint.stderr
 
     shutil.copy(ROOT / "examples/catch.py", "my_game.py")
     run(commands / "ppo-gym", *TINY, "--env-id", "my_game:Catch-v0", "--num-workers", 2, "--run-dir", "catch")

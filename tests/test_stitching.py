@@ -1,6 +1,6 @@
 """stitch_eval.py, from agents to scores."""
 
-import io
+import json
 import re
 import shlex
 import shutil
@@ -126,6 +126,34 @@ def test_agreement_and_its_chance_level_are_counted_on_the_held_out_anchors(tiny
     assert 0.5 < joined.joint.agreement < 1
 
 
+def test_no_figure_is_given_that_so_few_rows_cannot_support(tiny, capsys):
+    call(
+        stitch, "--encoders", tiny / "green", "--controllers", tiny / "red", *BRIEF, "--num-anchors", 8, "--episodes", 1
+    )
+    assert not {"+-", "(chance"} & set(capsys.readouterr().out.split())
+    assert rows("scores.csv")[0]["action_agreement"] == ""
+
+
+def test_q_values_are_never_sampled(tiny):
+    saved = torch.load(tiny / "red/agent.pt")
+    saved["controller"]["greedy"] = True
+    torch.save(saved, "dqn.pt")
+    assert "greedily" in refusal(stitch, "--controllers", "dqn.pt", "--actions", "sampled")
+    assert not Path("scores.csv").exists()
+
+
+def test_a_row_says_how_its_agents_were_trained_and_joined(tiny):
+    for count in (60, 120):
+        call(stitch, *pair(tiny), "--methods", "ridge", "--num-anchors", count, "--save-agent", f"joined{count}")
+    call(stitch, "--controllers", "joined60", "joined120", *BRIEF, "--episodes", 1, "--out", "saved.csv")
+    first, second = (json.loads(row["encoder_training"]) for row in rows("saved.csv"))
+    assert (first.pop("stitched")["num_anchors"], second.pop("stitched")["num_anchors"]) == (60, 120)
+    assert first == second == json.loads(rows("saved.csv")[0]["controller_training"])
+    assert (first["script"], first["num_envs"]) == ("ppo_carracing", 2)
+    assert not {"seed", "device", "num_anchors"} & first.keys()
+    assert set(stitch.INCIDENTAL) == set(ppo_carracing.FREE_FLAGS)
+
+
 def test_the_untrained_control_keeps_nothing_of_the_training():
     green = stitch.load_agent(PRETRAINED / "carracing_green")
     before = green.weights_hash
@@ -236,7 +264,8 @@ def test_a_pooled_boxer_is_saved_whole_and_stitches():
 
 
 def test_screening_and_the_untrained_control_need_no_play(tiny, monkeypatch):
-    monkeypatch.setattr(envs.Setup, "make", lambda self: io.StringIO())
+    monkeypatch.setattr(envs, "look", lambda setup: None)
+    monkeypatch.setattr(envs.Setup, "make", None)
     flags = ("--episodes", 0, "--methods", "ridge", "--num-anchors", 40, 120)
     call(stitch, *pair(tiny), "--encoders", "untrained:Green", *flags)
     assert [(row["encoder"], row["num_anchors"], row["score"]) for row in rows("scores.csv")] == [

@@ -1,6 +1,5 @@
 """Stitching from two agents' separate play."""
 
-import io
 import shlex
 from pathlib import Path
 
@@ -47,7 +46,8 @@ def test_the_map_comes_from_the_recordings_alone(tiny, monkeypatch):
             seen[player.setup.visual] = frames
         return latents(player, frames)
 
-    monkeypatch.setattr(envs.Setup, "make", lambda self: io.StringIO())  # no simulator
+    monkeypatch.setattr(envs, "look", lambda setup: None)
+    monkeypatch.setattr(envs.Setup, "make", None)  # no simulator
     monkeypatch.setattr(stitch.Player, "latents", spy)
     pair = ("--encoders", tiny / "green", "--controllers", tiny / "red")
     call(stitch, *pair, "--anchors", "alone.npz", *SCREEN)
@@ -67,7 +67,7 @@ def test_it_records_for_itself_and_paired_anchors_only_judge_it(tiny):
 
 
 def test_surroundings_by_hand_stop_at_an_episodes_ends():
-    play = stitch.Play(torch.zeros(4, 1), np.eye(2)[[0, 1, 1, 0]], np.array([1.0, 2, -100, 8]), np.array([0, 0, 0, 1]))
+    play = stitch.Diary(torch.zeros(4, 1), np.eye(2)[[0, 1, 1, 0]], np.array([1.0, 2, -100, 8]), np.array([0, 0, 0, 1]))
     second = play.surroundings(pace=1)[1]
     assert second[[0, 1, 2]].tolist() == [[0, 1, 2], [0.5, 0.5, 1.5], [0.25, 0.25, 0.75]], "1, 2 and 4 steps back"
     assert second[[5, 6]].tolist() == [[0, 1, -20], [0, 0.5, -10]], "1 and 2 steps on"

@@ -1,6 +1,8 @@
 """Environments stepped together, in real worker processes."""
 
+import contextlib
 import os
+import resource
 import signal
 import sys
 import types
@@ -23,6 +25,8 @@ def echo():
     """A class that is made on the spot, so that it reaches a worker by value."""
 
     class Echo(gym.Env):
+        name = None
+
         def reset(self, *, seed=None, options=None):
             self.name = f"closed_{seed}"
             if seed == 13:
@@ -35,20 +39,25 @@ def echo():
             return np.zeros(1), float(np.dot(action, (1, 10)) if np.ndim(action) else action), False, False, {}
 
         def close(self):
-            Path(self.name).touch()
+            if self.name:
+                Path(self.name).touch()
 
     return Echo
 
 
-@pytest.mark.parametrize("workers", [1, 3])
-def test_the_vector_env_matches_gymnasiums_in_same_step_mode(workers):
+def have_ended(pids):
+    return not psutil.wait_procs([psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)], timeout=10)[1]
+
+
+@pytest.mark.parametrize(("workers", "apart", "processes"), [(1, False, 0), (3, False, 2), (1, True, 4), (3, True, 4)])
+def test_the_vector_env_matches_gymnasiums_in_same_step_mode(workers, apart, processes):
     setup = SETUP
 
     def make_env():
         return gym.wrappers.RecordEpisodeStatistics(gym.wrappers.TimeLimit(setup.make(), 4))
 
     theirs = gym.vector.SyncVectorEnv([make_env] * 4, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
-    with envs.VectorEnv(make_env, [7, 8, 9, 10], SETUP.shape, workers) as ours:
+    with envs.VectorEnv(make_env, [7, 8, 9, 10], SETUP.shape, workers, apart=apart) as ours:
         assert np.array_equal(ours.observations, theirs.reset(seed=7)[0])
         for step, actions in enumerate(np.random.default_rng(0).integers(5, size=(9, 4)), 1):
             outcomes, (observations, rewards, _, truncated, info) = ours.step(actions), theirs.step(actions)
@@ -59,21 +68,21 @@ def test_the_vector_env_matches_gymnasiums_in_same_step_mode(workers):
             if truncated.all():
                 assert np.array_equal(ours.last_observations, np.stack(info["final_obs"]))
                 assert np.allclose(outcomes["score"], info["final_info"]["episode"]["r"])
-    assert [process.poll() is not None for process in ours.workers.processes] == [True] * (workers - 1)
+    assert len(ours.workers.pids) == processes
+    assert have_ended(ours.workers.pids.values())
 
 
 def test_a_dead_worker_is_reported():
     with envs.VectorEnv(SETUP.make, [1, 2], SETUP.shape, workers=2) as games:
-        games.workers.processes[0].kill()
-        games.workers.processes[0].wait()
-        with pytest.raises(envs.Refusal, match="worker died"):
+        os.kill(games.workers.pids[1], signal.SIGKILL)
+        with pytest.raises(envs.Refusal, match="process died"):
             games.step(np.zeros(2))
 
 
 def test_rows_of_floats_reach_their_envs_which_outlive_signals_and_are_closed():
     with envs.VectorEnv(echo(), [1, 2, 3], (1,), 2, gym.spaces.Box(-1, 1, (2,))) as games:
         for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
-            games.workers.processes[0].send_signal(number)
+            os.kill(games.workers.pids[1], number)
         assert games.step(np.array([[0.5, 0], [0.25, -1], [0, 0.125]]))["reward"].tolist() == [0.5, -9.75, 1.25]
         assert os.listdir() == []
     assert sorted(os.listdir()) == ["closed_1", "closed_2", "closed_3"]
@@ -85,6 +94,23 @@ def test_an_error_in_a_worker_comes_with_its_own_traceback():
     assert 'in step\n    raise ConnectionError("the game is broken")' in str(failure.value)
 
 
+def test_a_worker_that_hangs_is_killed(monkeypatch):
+    monkeypatch.setattr("envs.playing.workers.CLOSING_SECONDS", 0.1)
+    with envs.VectorEnv(echo(), [1, 2], (1,), 2) as games:
+        os.kill(games.workers.pids[1], signal.SIGSTOP)
+    assert have_ended(games.workers.pids.values())
+
+
+def test_workers_step_in_a_process_that_has_over_a_thousand_files_open():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 2048), limits[1]))
+    with contextlib.ExitStack() as files:
+        for _ in range(1100):
+            files.enter_context(open(os.devnull))
+        with envs.VectorEnv(echo(), [1, 2], (1,), 2) as games:
+            assert games.step(np.array([3, 4]))["reward"].tolist() == [3, 4]
+
+
 def test_a_module_that_a_worker_cannot_import_is_named(monkeypatch):
     module = types.ModuleType("only_here")
     module.Echo = echo()
@@ -94,10 +120,9 @@ def test_a_module_that_a_worker_cannot_import_is_named(monkeypatch):
 
 
 def test_a_refusal_in_a_worker_stays_one_line_and_leaves_nothing_running():
-    others = psutil.Process().children()
     with pytest.raises(envs.Refusal, match=r"^an unlucky seed: choose another$"):
         envs.VectorEnv(echo(), [1, 13], (1,), 2)
-    assert psutil.Process().children() == others
+    assert have_ended(worker.pid for child in psutil.Process().children() for worker in child.children())
     assert sorted(os.listdir()) == ["closed_1", "closed_13"]
 
 
@@ -115,7 +140,7 @@ def test_workers_map_one_copy_of_a_background_and_nothing_in_dev_shm():
     Image.new("RGB", (8, 8), (1, 2, 250)).save("sky.png")
     with envs.VectorEnv(lambda: envs.make_atari("Pong", "sky.png", 16), [1, 2], (4, 16, 16, 3), 2) as games:
         assert games.observations[:, 0, 8, 8].tolist() == [[1, 2, 250]] * 2
-        ours, theirs = (Path(f"/proc/{pid}/maps").read_text() for pid in (os.getpid(), games.workers.processes[0].pid))
+        ours, theirs = (Path(f"/proc/{pid}/maps").read_text() for pid in (os.getpid(), games.workers.pids[1]))
     inodes = [{line.split()[4] for line in maps.splitlines() if "memfd:envs" in line} for maps in (ours, theirs)]
     assert len(inodes[1]) >= 2, "the table and the background"
     assert inodes[1] <= inodes[0]
@@ -138,6 +163,15 @@ def test_cpu_quotas_are_read_from_either_kind_of_cgroup(tmp_path, membership, fi
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(f"{text}\n")
     assert list(machine.cpu_quotas(tmp_path)) == quotas
+
+
+def test_the_usable_memory_is_the_machines_or_its_cgroups(tmp_path):
+    Path("proc/self").mkdir(parents=True)
+    Path("sys/fs/cgroup/job").mkdir(parents=True)
+    Path("proc/self/cgroup").write_text("0::/job\n")
+    for limit, expected in {"max": psutil.virtual_memory().total, "4096": 4096}.items():
+        Path("sys/fs/cgroup/job/memory.max").write_text(f"{limit}\n")
+        assert machine.usable_memory(tmp_path) == expected
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has cgroups")

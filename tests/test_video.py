@@ -14,6 +14,7 @@ from PIL import Image, ImageSequence
 
 import envs
 from envs.playing.captions import caption, caption_lines
+from envs.suites import CARRACING
 
 
 class Lamp(gym.Env):
@@ -41,7 +42,8 @@ class Lamp(gym.Env):
 
 def panel(levels, shape=(33, 47), fps=10, label="lamp"):
     lamp = Lamp(shape, fps)
-    return label, SimpleNamespace(make=lambda: lamp), envs.Episode(1, [np.float32([level / 255]) for level in levels])
+    setup = SimpleNamespace(make=lambda: lamp, suite=CARRACING)
+    return label, setup, envs.Episode(1, [np.float32([level / 255]) for level in levels])
 
 
 def watch(path):

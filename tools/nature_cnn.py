@@ -142,8 +142,8 @@ def read_model(path: Path, name: str) -> tuple[Weights, Layout]:
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             members = {member.filename: member.file_size for member in archive.infolist()}
-    if max(path.stat().st_size, sum(members.values())) > files.MAX_BYTES:
-        raise Refusal(f"{name} unpacks to over {files.MAX_BYTES >> 30} GiB, the limit: use a smaller model")
+    if max(path.stat().st_size, sum(members.values())) > files.MAX_FILE_BYTES:
+        raise Refusal(f"{name} unpacks to over {files.MAX_FILE_BYTES >> 30} GiB, the limit: use a smaller model")
     if "policy.pth" not in members:
         weights = load_weights(path, name)
         return weights, cleanrl_layout(weights, name)

@@ -5,15 +5,18 @@ import shlex
 import zipfile
 import zlib
 from collections import ChainMap
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from envs.anchors.recordings import Recording, Solo, drawable, finish
-from envs.files import MAX_BYTES, reading, replacing
+from envs.anchors.recordings import MAX_WAVERING, Recording, Solo, differing_pixels, drawable, finish, replay_twice
+from envs.files import MAX_FILE_BYTES, reading, replacing
 from envs.files.fingerprints import fingerprint
-from envs.names import Refusal
+from envs.names import Refusal, command
+from envs.playing.homes import visit
+from envs.playing.looking import env_code
 from envs.setups import Setup
 
 FORMAT_VERSION = 1
@@ -23,6 +26,7 @@ RECORDING = ("seeds", "tasks", "lengths", "actions", "rewards", "episode", "step
 class View(NamedTuple):
     setup: Setup
     paint: str  # what the visual's name stood for when the frames were drawn
+    code: str = ""  # and the env's code then, if that is known
 
     def shows(self, setup: Setup) -> bool:
         return self.setup.view == setup.view and self.paint == setup.paint
@@ -50,6 +54,7 @@ class Anchors:
         self.notes = notes
         self.arrays: ChainMap[str, np.ndarray] = ChainMap({}, arrays)  # a file's are read when they are used
         self.views: list[View] = []
+        self.trusted: list[Setup] = []  # whose frames this process has drawn, or checked
         self.path: Path | None = None
         self.recording: Recording | None = None
 
@@ -69,8 +74,10 @@ class Anchors:
         """Pairs that no replay made, such as `estimated=True` ones. `episode` numbers each anchor's episode."""
         notes["id"] = fingerprint([zlib.crc32(frames.tobytes()) for _, frames in views], episode.tolist())
         anchors = cls(views[0][0], notes | {"count": len(episode)}, {"episode": episode})
-        for setup, frames in views:
-            anchors.keep(setup, frames)
+        for index, (setup, frames) in enumerate(views):  # two of them may go by one name
+            anchors.views.append(View(setup, setup.paint))
+            anchors.arrays[f"frames_{index}"] = frames
+            anchors.trusted.append(anchors.setup.seen_as(setup))
         return anchors
 
     @classmethod
@@ -80,6 +87,7 @@ class Anchors:
         arrays = {f"{name}_{index}": array for index, one in enumerate(solos) for name, array in one._asdict().items()}
         anchors = cls(setups[0], notes | {"alone": alone, "count": len(solos[0].frames)}, arrays)
         anchors.views = [View(setup, setup.paint) for setup in setups]
+        anchors.trusted = [anchors.setup.seen_as(setup) for setup in setups]
         return anchors
 
     @classmethod
@@ -92,7 +100,9 @@ class Anchors:
                 raise Refusal(f"{path} has format {meta['format_version']}, newer than this release reads: upgrade")
             meta = upgrade(meta, path.parent)
             anchors = cls(Setup.from_stored(meta["setup"], path.parent), meta, file)
-            anchors.views = [View(Setup.from_stored(one["setup"], path.parent), one["paint"]) for one in meta["views"]]
+            for one in meta["views"]:
+                setup = Setup.from_stored(one["setup"], path.parent)
+                anchors.views.append(View(setup, one["paint"], one.get("code", "")))
         anchors.path = path
         return anchors
 
@@ -103,14 +113,19 @@ class Anchors:
             "format_version": FORMAT_VERSION,
             "setup": self.setup.stored(path.parent),
             "visuals": [self.name_of(view.setup, path.parent) for view in self.views],
-            "views": [{"setup": view.setup.stored(path.parent), "paint": view.paint} for view in self.views],
+            "views": [self.stored_view(view, path.parent) for view in self.views],
         }
         self.arrays["meta"] = np.array(json.dumps(meta))
-        with replacing(path) as partial, zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as file:
+        with replacing(path) as draft, zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as file:
             for name in self.arrays:
                 array = self.array(name)
                 with file.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array, allow_pickle=False)
+
+    def stored_view(self, view: View, folder: Path) -> dict[str, Any]:
+        recorded = self.setup.seen_as(view.setup)
+        code = env_code(recorded) if recorded in self.trusted else view.code
+        return {"setup": view.setup.stored(folder), "paint": view.paint, "code": code}
 
     def __str__(self) -> str:
         return str(self.path or "the anchor set")
@@ -127,6 +142,10 @@ class Anchors:
     def is_paired(self) -> bool:
         return "alone" not in self.notes
 
+    @property
+    def is_recoloured(self) -> bool:
+        return self.notes.get("request", {}).get("pairing") == "recolour"
+
     def name_of(self, view: Setup, folder: Path) -> str:
         """A view's visual, followed by its preprocessing if that is not the recording's."""
         visual = view.stored(folder)["visual"]
@@ -142,10 +161,11 @@ class Anchors:
 
     def find(self, setup: Setup) -> int | None:
         """The place of the view that an agent with this setup sees."""
-        return next((index for index, view in enumerate(self.views) if view.shows(setup)), None)
+        places = [index for index, view in enumerate(self.views) if view.shows(setup)]
+        return max(places, key=lambda place: self.views[place].setup is setup, default=None)
 
     def check(self, setup: Setup, agent: str = "") -> None:
-        """Refuse a view that the set lacks, with the command that would add it."""
+        """Refuse a view that the set lacks, or that the env no longer shows, with the command that would draw it."""
         if agent:
             wanted = f"--encoders {shlex.quote(agent)}"
             drivers = f"--drivers {shlex.quote(agent)}"
@@ -153,53 +173,99 @@ class Anchors:
             wanted = f"--visuals {shlex.quote(setup.visual)}"
             if setup.background:
                 wanted += f" --background {setup.background}"
-            if setup.preprocessing != self.setup.preprocessing:
+            if setup.flags != self.setup.flags:
                 wanted += f" {setup.flags}"
             drivers = f"--env-id {shlex.quote(setup.env_id)} {setup.flags} --visuals {shlex.quote(setup.visual)}"
+        module = setup.env_id.rpartition(":")[0]
+        collect = command("collect_anchors.py") + (f" --script {module}" if module else "")
 
-        start_again = f"Run: python collect_anchors.py {drivers} --out anchors/new.npz"
+        start_again = f"Run: {collect} {drivers} --out anchors/new.npz"
         if not self.is_paired:
             raise Refusal(f"{self} holds no pairs, so it serves only the method `unpaired`. {start_again}")
         if (self.setup.env_id, self.setup.frame_skip) != (setup.env_id, setup.frame_skip):
             holds = f"{self.setup.env_id} with a frame skip of {self.setup.frame_skip}"
             raise Refusal(f"{self} holds {holds}, which does not fit. {start_again}")
         if self.find(setup) is not None:
-            return
-        cause = f"{self} has no {setup.label} frames"
-        if setup.label in [view.setup.label for view in self.views]:
+            if self.is_current(self.setup.seen_as(setup)):
+                return
+            cause = f"{setup.env_id} no longer shows the {setup.label} frames that {self} holds"
+        elif setup.label in [view.setup.label for view in self.views]:
             cause = f"the {setup.label} frames of {self} have another picture, colour, background or preprocessing"
+        else:
+            cause = f"{self} has no {setup.label} frames"
         if "actions" not in self.arrays:
             raise Refusal(f"{cause}. {start_again}")
-        raise Refusal(f"{cause}. Run: python collect_anchors.py --add {wanted} --out {shlex.quote(str(self))}")
+        raise Refusal(f"{cause}. Run: {collect} --add {wanted} --out {shlex.quote(str(self))}")
+
+    def is_current(self, view: Setup) -> bool:
+        if view not in self.trusted and self.still_shows(view):
+            self.trusted.append(view)
+        return view in self.trusted
+
+    def still_shows(self, view: Setup) -> bool:
+        """Replay a few of a view's anchors, and compare. Where no replay can tell, the env's code does."""
+        stored = next((one for one in self.views if one.shows(view)), None)
+        if not stored:
+            return False
+        has_its_code = stored.code == env_code(view)
+        if has_its_code and not view.suite.lives_apart:  # all that our own games depend on is in their code
+            return True
+        if "actions" not in self.arrays or self.is_recoloured:
+            return has_its_code or not (stored.code and view.suite.lives_apart)
+        take, rows = self.replayable().sample()
+        first, second = visit(view.under(task=take.task), partial(replay_twice, take))
+        if not np.array_equal(first, second):
+            return has_its_code or not stored.code
+        if len(first) < len(take.actions):
+            return False
+        differing = differing_pixels(first[self.array("step")[rows]], self.stored_frames(view)[rows])
+        return differing.mean() <= (MAX_WAVERING if has_its_code else 0)
 
     def frames(self, setup: Setup) -> np.ndarray:
         """The anchors as an agent with this setup sees them: (anchors, frames, size, size, channels)."""
         self.check(setup)
+        return self.stored_frames(setup)
+
+    def stored_frames(self, setup: Setup) -> np.ndarray:
         frames = self.array(f"frames_{self.find(setup)}")
         if frames.dtype != np.uint8 or frames.shape != (self.count, *setup.shape):
             raise Refusal(f"{self} is damaged, since its frames do not match its header: make it again")
         return frames
 
+    def samples(self, count: int = 10) -> dict[str, np.ndarray]:
+        """For a contact sheet: the newest frame of a few anchors, under each view."""
+        every = 1 if self.is_paired else max(self.count // count, 1)  # only pairs are shuffled
+        rows = {}
+        for index, view in enumerate(self.views):
+            label = view.setup.label if view.setup.label not in rows else f"{view.setup.label} ({index})"
+            rows[label] = self.array(f"frames_{index}")[::every][:count, -1].copy()
+        return rows
+
     def solo(self, file_hash: str) -> Solo:
         index = self.notes["alone"].index(file_hash)
+        if not self.is_current(self.setup.seen_as(self.views[index].setup)):
+            raise Refusal(f"{self.setup.env_id} has changed since {self} was recorded: delete it, and collect it again")
         return Solo(*(self.array(f"{name}_{index}") for name in Solo._fields))
 
     def keep(self, setup: Setup, frames: np.ndarray) -> None:
         """Store a view's frames, in place of any that the set has for it."""
-        if self.find(setup) is None:
-            self.views.append(View(setup, setup.paint))
-        self.arrays[f"frames_{self.find(setup)}"] = frames
+        place = self.find(setup)
+        if place is None:
+            place = len(self.views)
+        self.views[place : place + 1] = [View(setup, setup.paint)]
+        self.arrays[f"frames_{place}"] = frames
+        self.trusted = [view for view in self.trusted if view.view != setup.view] + [setup]
 
-    def draw(self, setup: Setup) -> None:
+    def draw(self, setup: Setup, num_workers: int | None = None) -> None:
         """Add the frames that an agent with this setup would have seen."""
         view = self.setup.seen_as(setup)
-        repaint = self.setup.suite.recolour if self.notes.get("request", {}).get("pairing") == "recolour" else None
+        repaint = self.setup.suite.recolour if self.is_recoloured else None
         if view.view != drawable(view).view and self.find(drawable(view)) is not None:
             frames = finish(self.frames(drawable(view)), view)
         elif repaint and view.look != self.setup.look:
             frames = self.repainted(view, repaint)
         else:
-            frames = self.replayable().frames(view)
+            frames = self.replayable().frames(view, num_workers)
         self.keep(view, frames)
 
     def repainted(self, view: Setup, repaint: Any) -> np.ndarray:
@@ -221,6 +287,6 @@ class Anchors:
 def check_total(counts_and_views: list[tuple[int, Setup]]) -> None:
     """All that a collection drives and draws is in memory at once."""
     sizes = [count * int(np.prod(view.shape)) for count, view in counts_and_views]
-    if max(sizes, default=0) > MAX_BYTES or sum(sizes) > 2 * MAX_BYTES:
-        limits = f"{MAX_BYTES >> 30} GiB for one view, or {MAX_BYTES >> 29} GiB in all"
+    if max(sizes, default=0) > MAX_FILE_BYTES or sum(sizes) > 2 * MAX_FILE_BYTES:
+        limits = f"{MAX_FILE_BYTES >> 30} GiB for one view, or {MAX_FILE_BYTES >> 29} GiB in all"
         raise Refusal(f"the frames would take over the limit of {limits}: use fewer anchors, steps or visuals")

@@ -14,7 +14,8 @@ from tqdm import tqdm
 from envs.anchors.recordings import Recording, Solo, Take, check_room, drawable, finish, pack
 from envs.playing.actions import Action, choose, is_continuous, random_action
 from envs.playing.episodes import ANCHOR_SEEDS
-from envs.playing.lanes import Policy, Turns, side_by_side, workers_for
+from envs.playing.homes import workers_for
+from envs.playing.lanes import Policy, Turns, side_by_side
 from envs.setups import Setup
 from envs.suites import Env
 
@@ -81,17 +82,21 @@ def drive_lane(setup: Setup, style: str, stint: Stint, env: Env) -> Turns[tuple[
     return stint.steps.start, takes
 
 
-def drive(driver: Driver, stints: list[Stint], num_workers: int | None, bar: tqdm) -> list[Take]:
+def counted(driver: Driver, bar: tqdm) -> Policy:
     def policy(observations: np.ndarray) -> np.ndarray:
         bar.update(len(observations))
         return driver.policy(observations) if callable(driver.policy) else np.zeros((len(observations), 0))
 
+    return policy
+
+
+def drive(driver: Driver, stints: list[Stint], num_workers: int | None, bar: tqdm) -> list[Take]:
     style = "sampled" if driver.sampled else "greedy"
     if isinstance(driver.policy, str):
         style = driver.policy
     jobs = [partial(drive_lane, driver.setup, style, stint) for stint in stints]
     num_workers = workers_for(driver.setup, sum(len(stint.steps) for stint in stints), num_workers)
-    by_start = dict(side_by_side(drawable(driver.setup), policy, jobs, min(num_workers, len(jobs))))
+    by_start = dict(side_by_side(drawable(driver.setup), counted(driver, bar), jobs, num_workers))
     return [take for start in sorted(by_start) for take in by_start[start]]
 
 
@@ -182,34 +187,39 @@ def record(
     return Recording(takes, episode[chosen], step[chosen])
 
 
-def play_alone(driver: Driver, seeds: range, steps: int, random_actions: float | None = None, seed: int = 0) -> Solo:
+def solo_lane(driver: Driver, seeds: range, steps: int, random_actions: float, seed: int, env: Env) -> Turns[Solo]:
     setup = driver.setup
-    assert callable(driver.policy)
-    if random_actions is None:
-        random_actions = SOLO_CLUMSINESS
-    check_room(steps, setup)
     rng = np.random.default_rng([seed, seeds.start])
     longest = min(math.ceil(steps / SOLO_EPISODES), 1600 // setup.frame_skip)
     frames = np.empty((steps, *setup.shape), np.uint8)
     buttons, rewards, episodes, started = [], [], [], []
     numbering = setup.suite.buttons(setup.task)
+    continuous = is_continuous(env.action_space)
     steps_left = 0  # in this episode
-    with setup.make() as env:
-        continuous = is_continuous(env.action_space)
-        for step in tqdm(range(steps), desc=setup.label, unit="step", delay=1):
-            if not steps_left:
-                started.append(seeds[rng.integers(len(seeds))])
-                observation, _ = env.reset(seed=started[-1])
-                steps_left = longest
-            [outputs] = driver.policy(observation[None])
-            if rng.random() < random_actions:
-                action = choose(np.zeros_like(outputs), continuous, rng)
-            else:
-                action = choose(outputs, continuous, rng if driver.sampled else None)
-            observation, reward, terminated, truncated, _ = env.step(action)
-            steps_left = 0 if terminated or truncated else steps_left - 1
-            frames[step] = observation
-            buttons.append(numbering[action] if numbering else action)
-            rewards.append(reward)
-            episodes.append(len(started) - 1)
+    for step in range(steps):
+        if not steps_left:
+            started.append(seeds[rng.integers(len(seeds))])
+            observation, _ = env.reset(seed=started[-1])
+            steps_left = longest
+        outputs = yield observation
+        if rng.random() < random_actions:
+            action = choose(np.zeros_like(outputs), continuous, rng)
+        else:
+            action = choose(outputs, continuous, rng if driver.sampled else None)
+        observation, reward, terminated, truncated, _ = env.step(action)
+        steps_left = 0 if terminated or truncated else steps_left - 1
+        frames[step] = observation
+        buttons.append(numbering[action] if numbering else action)
+        rewards.append(reward)
+        episodes.append(len(started) - 1)
     return Solo(frames, np.array(buttons), np.array(rewards), np.array(episodes), np.array(started))
+
+
+def play_alone(driver: Driver, seeds: range, steps: int, random_actions: float | None = None, seed: int = 0) -> Solo:
+    if random_actions is None:
+        random_actions = SOLO_CLUMSINESS
+    check_room(steps, driver.setup)
+    job = partial(solo_lane, driver._replace(policy=""), seeds, steps, random_actions, seed)  # the policy stays here
+    with tqdm(desc=driver.setup.label, total=steps, unit="step", delay=1) as bar:
+        [solo] = side_by_side(driver.setup, counted(driver, bar), [job])
+    return solo

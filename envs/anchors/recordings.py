@@ -2,19 +2,28 @@
 
 import math
 import zlib
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
 from tqdm import tqdm
 
 from envs.changes import CHANGES
-from envs.files import MAX_BYTES
-from envs.names import Refusal
+from envs.files import MAX_FILE_BYTES
+from envs.names import Refusal, command
 from envs.playing.actions import Action
+from envs.playing.homes import visit_all, workers_for
 from envs.setups import Setup
 from envs.suites import Env
+
+ROUNDING_LEVELS = 4
+CHECKED_TAKES = 16
+MAX_WAVERING = 0.08  # of a picture's pixels
+SAMPLE_STEPS = 100
 
 
 @dataclass
@@ -28,6 +37,10 @@ class Take:
     drawn: dict[int, dict[str, bytes]] = field(default_factory=dict)
     sights: list[int] = field(default_factory=list)  # and a checksum of what the driver saw after each step
 
+    def bare(self, steps: int | None = None) -> "Take":
+        """All that a replay of its first steps needs."""
+        return Take(self.seed, self.task, self.actions[:steps], self.rewards[:steps])
+
 
 def pack(frames: np.ndarray) -> bytes:
     """Most frames are mostly flat, so it is quicker to compress them than to hold them and send them whole."""
@@ -39,8 +52,8 @@ def unpack(packed: bytes, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def check_room(count: int, setup: Setup) -> None:
-    if count * math.prod(setup.shape) > MAX_BYTES:
-        raise Refusal(f"{count:,} observations would take over {MAX_BYTES >> 30} GiB, the limit: ask for fewer")
+    if count * math.prod(setup.shape) > MAX_FILE_BYTES:
+        raise Refusal(f"{count:,} observations would take over {MAX_FILE_BYTES >> 30} GiB, the limit: ask for fewer")
 
 
 def drawable(setup: Setup) -> Setup:
@@ -52,37 +65,54 @@ def finish(frames: np.ndarray, setup: Setup) -> np.ndarray:
     return CHANGES[setup.change](frames) if setup.change and not setup.grey else frames
 
 
-def replay(take: Take, env: Env) -> np.ndarray | None:
-    """The observation after each action, or None if the episode goes otherwise than it did."""
+class Replay(NamedTuple):
+    frames: np.ndarray  # after each action
+    divergence: str  # how the play first went otherwise than it did, if at all
+
+
+def replay(take: Take, env: Env) -> Replay:
     env.reset(seed=take.seed)
     frames = []
-    is_over = False
-    for action, expected in zip(take.actions, take.rewards, strict=True):
-        if is_over:
-            return None
+    divergence = ""
+    for step, (action, expected) in enumerate(zip(take.actions, take.rewards, strict=True), 1):
         observation, reward, terminated, truncated, _ = env.step(action)
-        if abs(float(reward) - expected) > 1e-6:
-            return None
         frames.append(observation)
-        is_over = terminated or truncated
-    return np.array(frames)
+        if not divergence and not math.isclose(float(reward), expected, rel_tol=1e-6, abs_tol=1e-6):
+            divergence = f"step {step:,} paid {reward:.6g} in place of {expected:.6g}"
+        if (terminated or truncated) and step < len(take.actions):
+            divergence = divergence or f"it ended after {step:,} steps, and had lasted {len(take.actions):,}"
+            break
+    return Replay(np.array(frames), divergence)
 
 
-def checked_replay(take: Take, env: Env, setup: Setup) -> np.ndarray:
-    frames = replay(take, env)
-    cause = f"the replay of seed {take.seed} under {setup.label} diverged, so its frames would not be pairs"
-    if setup.suite.known_to_repeat:
-        if frames is None:
-            raise Refusal(f"{cause}: collect a new set with all visuals")
-        return frames
-    again = replay(take, env)  # rewards can be too rare to tell two episodes apart
-    if frames is None or again is None or not np.array_equal(frames, again):
-        raise Refusal(
-            f"{cause}: {setup.env_id} does not repeat under a seed, or its visual changes the play. Draw its "
-            "randomness from self.np_random, or use what needs no replay: a change of picture such as `inverted`, "
-            "the method `unpaired`, or tools/adapt.py"
-        )
-    return frames
+def replay_twice(take: Take, env: Env) -> list[np.ndarray]:
+    return [replay(take, env).frames for _ in range(2)]
+
+
+def differing_pixels(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """(size, size): where any two observations in the same place of two batches differ by more than rounding."""
+    if ours.shape != theirs.shape:
+        return np.ones(ours.shape[2:4], bool)
+    return (np.maximum(ours, theirs) - np.minimum(ours, theirs)).max(axis=(0, 1, 4)) > ROUNDING_LEVELS
+
+
+def redraw(take: Take, steps: np.ndarray, twice: bool, env: Env) -> tuple[Replay, np.ndarray]:
+    """A replay with only these steps' frames, and where a second replay shows anything else."""
+    frames, divergence = replay(take, env)
+    again = replay(take, env) if twice else Replay(frames, "")
+    divergence = divergence or again.divergence
+    return Replay(frames[[] if divergence else steps], divergence), differing_pixels(frames, again.frames)
+
+
+def divergent(setup: Setup, how: str) -> Refusal:
+    cause = f"the replay under {setup.label} diverged, so its frames would not be pairs: {how}"
+    if not setup.suite.lives_apart:
+        return Refusal(f"{cause}. Collect a new set with all visuals")
+    return Refusal(
+        f"{cause}. {setup.env_id} has changed, does not repeat under a seed, or has a visual that changes the play. "
+        "Draw its randomness from self.np_random, or use what needs no replay: a change of picture such as "
+        f"`inverted`, the method `unpaired`, or {command('tools/adapt.py')}"
+    )
 
 
 @dataclass
@@ -112,7 +142,7 @@ class Recording:
             "step": self.step,
         }
 
-    def frames(self, setup: Setup) -> np.ndarray:
+    def frames(self, setup: Setup, num_workers: int | None = None) -> np.ndarray:
         """The anchors under a view, (anchors, frames, size, size, channels). What was not drawn is replayed."""
         check_room(len(self.episode), setup)
         view = drawable(setup)
@@ -120,21 +150,46 @@ class Recording:
         anchors = np.empty((len(self.episode), *setup.shape), np.uint8)
         by_episode = np.argsort(self.episode, kind="stable")
         starts = np.searchsorted(self.episode[by_episode], range(1, len(self.takes)))
-        games: dict[str, Env] = {}
-        with ExitStack() as opened:
-            bar = tqdm(self.takes, setup.label, unit="episode", delay=1)
-            for take, rows in zip(bar, np.split(by_episode, starts), strict=True):
-                steps = self.step[rows].tolist()
-                if not steps:
-                    continue
-                if key in take.drawn.get(steps[0], ()):
-                    frames = np.array([unpack(take.drawn[step][key], view.shape) for step in steps])
-                else:
-                    if take.task not in games:
-                        games[take.task] = opened.enter_context(view.under(task=take.task).make())
-                    frames = checked_replay(take, games[take.task], setup)[steps]
+        undrawn = defaultdict(list)
+        for take, rows in zip(self.takes, np.split(by_episode, starts), strict=True):
+            steps = self.step[rows].tolist()
+            if steps and key in take.drawn.get(steps[0], ()):
+                anchors[rows] = finish(np.array([unpack(take.drawn[step][key], view.shape) for step in steps]), setup)
+            elif steps:
+                undrawn[take.task].append((take.bare(), rows))
+        for task, wanted in undrawn.items():
+            for rows, frames in self.replays(view.under(task=task), wanted, num_workers):
                 anchors[rows] = finish(frames, setup)
         return anchors
+
+    def replays(
+        self, view: Setup, wanted: list[tuple[Take, np.ndarray]], num_workers: int | None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each take's rows of the anchors, and their frames.
+
+        Rewards can be too rare to tell two episodes apart, so the first few of a user's env are replayed twice. A
+        clock or a HUD may then waver in its corner, but what takes part in the play wavers all over the picture.
+        """
+        twice = range(CHECKED_TAKES if view.suite.lives_apart else 0)
+        jobs = [partial(redraw, take, self.step[rows], index in twice) for index, (take, rows) in enumerate(wanted)]
+        num_workers = workers_for(view, sum(len(take.actions) for take, _ in wanted), num_workers)
+        wavering = np.zeros((view.size, view.size), bool)
+        with closing(visit_all(view, jobs, num_workers)) as results:
+            bar = tqdm(wanted, view.label, unit="episode", delay=1)
+            for (take, rows), ((frames, divergence), differing) in zip(bar, results, strict=True):
+                wavering |= differing
+                if divergence:
+                    raise divergent(view, f"with seed {take.seed}, {divergence}")
+                if wavering.mean() > MAX_WAVERING:
+                    raise divergent(view, f"the same seeds and actions changed {wavering.mean():.0%} of the picture")
+                yield rows, frames
+
+    def sample(self) -> tuple[Take, np.ndarray]:
+        """A take that is quick to replay, and the rows of the anchors that it shows."""
+        early = self.step <= max(self.step.min(), SAMPLE_STEPS)
+        episode = np.bincount(self.episode[early]).argmax()
+        rows = np.flatnonzero(early & (self.episode == episode))
+        return self.takes[episode].bare(self.step[rows].max() + 1), rows
 
 
 class Solo(NamedTuple):

@@ -39,6 +39,9 @@ class Decoded:
         frames = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
         self.clips = np.split(frames.reshape(-1, HEIGHT, WIDTH, 3), ends[:-1])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Decoded, (self.file, self.ends)
+
 
 DECODED: dict[str, Decoded] = {}  # the two backgrounds that were used last, by `picture_id`
 

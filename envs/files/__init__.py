@@ -15,9 +15,9 @@ from typing import Any, BinaryIO
 import filelock
 
 from envs.files.fingerprints import fingerprint
-from envs.names import Refusal
+from envs.names import Refusal, command
 
-MAX_BYTES = 8 * 2**30  # for an agent, or the frames of one view
+MAX_FILE_BYTES = 8 * 2**30  # for an agent, or the frames of one view
 
 
 @contextlib.contextmanager
@@ -90,9 +90,19 @@ def shared_file() -> BinaryIO:
     return tempfile.TemporaryFile()
 
 
+def agent_path(name: str | os.PathLike[str]) -> Path:
+    """The file that a name stands for. Where there is no such folder here, pretrained/NAME is one of the project's."""
+    path = Path(name).expanduser()
+    if not path.exists() and path.parts[:1] == ("pretrained",):
+        package = Path(__file__).parent.parent
+        shipped = (root / path for root in (package, package.parent))  # as installed, and as in a checkout
+        path = next(filter(Path.exists, shipped), path)
+    return path / "agent.pt" if path.is_dir() else path
+
+
 def foreign_model(path: Path) -> Refusal:
-    command = f"python tools/import_agent.py {shlex.quote(str(path))} --env-id GAME --out DIR"
-    return Refusal(f"{path} is another program's model. Run: {command}")
+    fix = f"{command('tools/import_agent.py')} {shlex.quote(str(path))} --env-id GAME --out DIR"
+    return Refusal(f"{path} is another program's model. Run: {fix}")
 
 
 @contextlib.contextmanager
@@ -117,8 +127,8 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         if kind == "agent" and "policy.pth" in sizes:  # Stable-Baselines3
             raise foreign_model(path)
         in_memory = max(sizes.values()) if kind == "anchor" else sum(sizes.values())  # views are read one at a time
-        if in_memory > MAX_BYTES:
-            raise Refusal(f"{path} unpacks to over {MAX_BYTES >> 30} GiB, the limit: use a smaller {kind} file")
+        if in_memory > MAX_FILE_BYTES:
+            raise Refusal(f"{path} unpacks to over {MAX_FILE_BYTES >> 30} GiB, the limit: use a smaller {kind} file")
         yield
     except Refusal:
         raise

@@ -3,11 +3,16 @@
 import ast
 import hashlib
 import json
-import re
-from collections.abc import Collection
+import os
+import sys
+from collections.abc import Collection, Iterator
 from functools import cache
+from importlib.util import decode_source
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
+
+from envs.files.usage import inputs, is_users
 
 MARKED_LINE = "\n# ==== Plumbing"
 
@@ -17,7 +22,7 @@ def fingerprint(*values: Any) -> str:
     return "h" + hashlib.sha256(json.dumps(values, sort_keys=True, default=repr).encode()).hexdigest()[:16]
 
 
-def syntax(source: str, tables: Collection[str] = ()) -> Any:
+def syntax(source: str | bytes, tables: Collection[str] = ()) -> Any:
     """Source code as plain data, less its layout, its comments, its docstrings and the named tables."""
 
     def counts(node: Any) -> bool:
@@ -40,16 +45,62 @@ def syntax(source: str, tables: Collection[str] = ()) -> Any:
     return plain(ast.parse(source))
 
 
-def script_code(path: str | Path) -> str:
-    """The hash of a script above its marked line, and of the modules beside it that it imports."""
-    source = Path(path).read_text(encoding="utf-8-sig").partition(MARKED_LINE)[0]
-    imported = re.findall(r"^\s*(?:from|import) ([\w.]+)", source, re.MULTILINE)
-    beside = [Path(path).parent / f"{name.replace('.', '/')}.py" for name in sorted(set(imported))]
-    own = [module for module in beside if module.is_file() and "envs" not in module.parts[-3:]]
-    return fingerprint(syntax(source), [module_code(module) for module in own])
+def named_files(source: str, path: Path) -> Iterator[Path]:
+    """The user's files that a module's import statements name, even those in a function that has yet to run."""
+    search_path = [path.parent, *map(Path, map(os.path.abspath, sys.path))]
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names, roots = [alias.name for alias in node.names], search_path
+        elif isinstance(node, ast.ImportFrom):
+            names = [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
+            roots = [path.parents[node.level - 1]] if node.level else search_path
+        else:
+            continue
+        for stem in (stem for name in names for stem in accumulate(name.split("."), os.path.join)):
+            files = [root / name for root in roots for name in (f"{stem}.py", f"{stem}/__init__.py")]
+            yield from islice((file for file in files if is_users(str(file)) and file.is_file()), 1)
+
+
+def imported_files(path: Path, source: str | None = None) -> set[Path]:
+    """The user's files that a module imports, and those that they import in turn."""
+    found = set(named_files(source or decode_source(path.read_bytes()), path))
+    waiting = list(found)
+    while waiting:
+        file = waiting.pop()
+        new = set(named_files(decode_source(file.read_bytes()), file)) - found
+        found |= new
+        waiting += new
+    return found - {path}
 
 
 @cache
-def module_code(path: Path, tables: tuple[str, ...] = ()) -> str:
-    """The hash of a module. A table's rows are hashed by those who use them, so a new row changes no other's hash."""
-    return fingerprint(syntax(path.read_text(encoding="utf-8-sig"), tables))
+def source_hash(source: str | bytes, tables: tuple[str, ...] = ()) -> str:
+    """A table's rows are hashed by those who use them, so a new row changes no other's hash."""
+    return fingerprint(syntax(source, tables))
+
+
+def file_hash(path: Path) -> str:
+    """Code by its syntax, and any other file by its bytes."""
+    if path.suffix == ".py":
+        return source_hash(path.read_bytes())
+    return bytes_hash(path)
+
+
+def bytes_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def script_code(path: str | Path, content: bytes | None = None) -> str:
+    """The hash of a script above its marked line, and of the user's files that this part uses.
+
+    `content` is the script as it was when it began to run.
+    """
+    path = Path(os.path.abspath(path))
+    source = decode_source(content or path.read_bytes()).partition(MARKED_LINE)[0]
+    files = imported_files(path, source)
+    for use in inputs():  # in order, so a module that is loaded by its name comes before what it opens
+        is_above_the_line = use.by == str(path) and use.line <= source.count("\n") + 1
+        if is_above_the_line or Path(use.by) in files:
+            files.add(Path(use.path))
+    return fingerprint(syntax(source), sorted(map(file_hash, files - {path})))

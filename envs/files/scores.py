@@ -4,6 +4,7 @@ import csv
 import itertools
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from envs.files import append_line, csv_line, lock, replacing, write_file
 from envs.files.fingerprints import fingerprint
 from envs.names import Refusal
 
-MAX_BYTES = 2**30
+MAX_SCORES_BYTES = 2**30
 SCORE_COLUMNS = (
     *("env_id", "encoder", "controller", "encoder_visual", "encoder_seed", "controller_visual", "controller_task"),
     *("controller_seed", "play_visual", "head", "method", "default", "num_anchors", "actions", "renderer"),
@@ -28,7 +29,7 @@ def csv_lines(path: Path) -> tuple[str, Iterator[list[str]]]:
             yield from csv.reader(file, delimiter=delimiter)
 
     with path.open(encoding="utf-8-sig") as file:
-        delimiter = csv.Sniffer().sniff(file.readline(2**16), delimiters=",;\t").delimiter
+        delimiter = max(",;\t", key=file.readline(2**16).count)
     return delimiter, lines()
 
 
@@ -41,14 +42,15 @@ def read_scores(path: str | os.PathLike[str]) -> Iterator[dict[str, str]]:
     path = Path(path).expanduser()
     if not path.is_file():
         raise Refusal(f"there is no scores file at {path}: check the path")
-    if path.stat().st_size > MAX_BYTES:
-        raise Refusal(f"{path} is over {MAX_BYTES >> 30} GiB, the limit for scores: use another file")
+    if path.stat().st_size > MAX_SCORES_BYTES:
+        raise Refusal(f"{path} is over {MAX_SCORES_BYTES >> 30} GiB, the limit for scores: use another file")
     try:
         _, lines = csv_lines(path)
-        columns = column_names(next(lines))
+        columns = column_names(next(lines, []))
         for name in SCORE_COLUMNS:
             if columns.count(name) != 1:
-                raise Refusal(f"the first line of {path} must name the column {name!r} once: restore its header")
+                fix = "delete any title above its header, or restore that header"
+                raise Refusal(f"the first line of {path} must name the column {name!r} once: {fix}")
         for number, cells in enumerate(lines, 2):
             row = dict(itertools.zip_longest(columns, map(str.strip, cells[: len(columns)]), fillvalue=""))
             if row["env_id"]:
@@ -80,7 +82,7 @@ class Scores:
         self.path = path
         self.wanted = columns
         self.keys: set[str] = set()
-        self.results: dict[tuple[str, str, int], tuple[float, int, int, str]] = {}
+        self.results: dict[tuple[str, str], dict[int, tuple[float, int, int, str]]] = defaultdict(dict)
         self.state: Any = None
         if path.is_dir():
             raise Refusal(f"{path} is a folder: name a file for the scores, such as {path / 'scores.csv'}")
@@ -122,14 +124,15 @@ class Scores:
         self.keys.add(row["key"])
         if row.get("agent_hash") and row.get("episode_seed") not in (None, ""):
             seed, length, capped = (int(float(row[name])) for name in ("episode_seed", "length", "capped"))
-            self.results[row["agent_hash"], row["env_hash"], seed] = float(row["score"]), length, capped, row["ending"]
+            results = self.results[row["agent_hash"], row["env_hash"]]
+            results.pop(seed, None)  # so that they stay in the order of their rows
+            results[seed] = float(row["score"]), length, capped, row["ending"]
 
-    def find(self, labels: dict[str, Any], seed: int) -> dict[str, Any] | None:
-        """An episode's result, under whatever name it was played."""
-        result = self.results.get((labels["agent_hash"], labels["env_hash"], seed))
-        if not result:
-            return None
-        return dict(zip(("episode_seed", "score", "length", "capped", "ending"), (seed, *result), strict=True))
+    def find(self, labels: dict[str, Any], seeds: range) -> list[dict[str, Any]]:
+        """The results of those of these episodes that have been played, under whatever name. The oldest is first."""
+        names = ("episode_seed", "score", "length", "capped", "ending")
+        results = self.results[labels["agent_hash"], labels["env_hash"]].items()
+        return [dict(zip(names, (seed, *result), strict=True)) for seed, result in results if seed in seeds]
 
     def add(self, row: dict[str, Any]) -> dict[str, Any]:
         """Write the row, unless the file has it."""
@@ -139,6 +142,6 @@ class Scores:
             if row["key"] not in self.keys:
                 cells = {name.lower(): value for name, value in row.items()}
                 append_line(self.path, csv_line(map(cells.get, self.columns), self.delimiter))
-                self.remember(row)
                 self.state = self.current_state()
+            self.remember(row)
         return row

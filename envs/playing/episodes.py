@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 
 from envs.playing.actions import Action, choose, is_continuous
-from envs.playing.lanes import Policy, Turns, side_by_side, workers_for
+from envs.playing.homes import workers_for
+from envs.playing.lanes import Policy, Turns, side_by_side
 from envs.setups import Setup
 from envs.suites import Env
 
-REPORTED_SEEDS = range(100_000)
-VALIDATION_SEEDS = range(100_000, 200_000)
+VALIDATION_SEEDS = range(100_000, 200_000)  # reported episodes have the seeds below these
 ANCHOR_SEEDS = range(200_000, 1_000_000)
 TRAINING_SEEDS = range(1_000_000, 2**31)
 

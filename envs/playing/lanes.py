@@ -1,16 +1,15 @@
 """Several games played side by side, so that one call of a policy serves them all, on any number of cores."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from envs.playing.machine import usable_cores
-from envs.playing.workers import Workers
+from envs.playing.homes import move_in, open_homes
 from envs.setups import Setup
 from envs.suites import Env
 
@@ -20,7 +19,6 @@ Turns = Generator[np.ndarray, np.ndarray, Result]  # it yields an observation, a
 
 LANES = 16  # in a team
 POLICY_IN_LANES = 4  # a small policy takes as long over a batch as this many lanes take over a step
-FRAMES_FOR_A_WORKER = 20_000  # any fewer take less time to play than a worker takes to start
 
 
 class Finished(NamedTuple):
@@ -42,7 +40,8 @@ class Share:
 
     def advance_lane(self, lane: int, order: Any) -> np.ndarray | Finished:
         if lane not in self.envs:
-            self.envs[lane] = self.opened.enter_context(self.setup.make())
+            env = move_in(self.setup.make, lane, self.setup.suite.lives_apart)
+            self.envs[lane] = self.opened.enter_context(env)
         if callable(order):
             self.turns[lane] = order(self.envs[lane])
             return next(self.turns[lane])
@@ -53,14 +52,6 @@ class Share:
 
     def close(self) -> None:
         self.opened.close()
-
-
-def workers_for(setup: Setup, steps: int, asked: int | None) -> int:
-    """How many processes should share that many steps."""
-    if not setup.suite.is_built_in:
-        return 1
-    worthwhile = max(steps * setup.frame_skip // FRAMES_FOR_A_WORKER, 1)
-    return min(asked or usable_cores(), worthwhile, LANES)
 
 
 def deal(num_workers: int, num_teams: int) -> list[int]:
@@ -82,24 +73,29 @@ def side_by_side(
 
     A batch comes from one team of lanes. If there are jobs for a second, it plays while the first awaits the policy.
     """
-    num_teams = 2 if len(jobs) > LANES and setup.suite.is_built_in else 1
-    owners = deal(num_workers, num_teams)
+    if not jobs:
+        return
+    apart = setup.suite.lives_apart
+    num_teams = 2 if len(jobs) > LANES and not apart else 1
+    num_lanes = min(len(jobs), LANES)
+    num_shares = num_lanes if apart else min(num_workers, num_lanes)
+    owners = deal(num_shares, num_teams)
     waiting = iter(jobs)
     playing: deque[tuple[range, list[int]]] = deque()  # a team, and those of its lanes that have orders
 
     def send_out(team: range, orders: dict[int, Any]) -> None:
         free = [lane for lane in team if lane not in orders]
         orders.update(zip(free, islice(waiting, len(free)), strict=False))
-        shares: list[dict[int, Any]] = [{} for _ in range(num_workers)]
+        shares: dict[int, dict[int, Any]] = defaultdict(dict)
         for lane, order in orders.items():
             shares[owners[lane % LANES]][lane] = order
         if orders:
-            workers.begin("advance", [(share,) for share in shares])
+            workers.begin("advance", {owner: (share,) for owner, share in shares.items()})
             playing.append((team, list(orders)))
 
-    with closing(Workers(partial(Share, setup), num_workers)) as workers:
-        if num_workers > 1:
-            setup.make().close()  # so that a background is decoded once for all
+    if num_shares > 1 and not apart:
+        setup.make().close()  # so that a background is decoded once for all
+    with open_homes([partial(Share, setup)] * num_shares, 0 if apart else 1, num_workers) as workers:
         for first in range(0, num_teams * LANES, LANES):
             send_out(range(first, first + LANES), {})
         while playing:

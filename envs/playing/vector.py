@@ -4,14 +4,14 @@ import contextlib
 import mmap
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 import gymnasium as gym
 import numpy as np
 
 from envs.files import shared_file
+from envs.playing.homes import move_in, open_homes
 from envs.playing.machine import usable_cores
-from envs.playing.workers import Workers
 
 MakeEnv = Callable[[], gym.Env[np.ndarray, Any]]
 
@@ -19,17 +19,17 @@ MakeEnv = Callable[[], gym.Env[np.ndarray, Any]]
 class Share:
     """The environments that one process steps. They read and write their rows of a table that all processes map."""
 
-    def __init__(self, file: int, layout: np.dtype) -> None:
-        table = np.frombuffer(mmap.mmap(file, 0), layout)
+    def __init__(self, file: BinaryIO, layout: np.dtype) -> None:
+        table = np.frombuffer(mmap.mmap(file.fileno(), 0), layout)
         self.observations = table["observations"][0]
         self.last_observations = table["last_observations"][0]
         self.actions = table["actions"][0]
         self.outcomes = table["outcomes"][0]
         self.envs: dict[int, gym.Env[np.ndarray, Any]] = {}
 
-    def add(self, make_env: MakeEnv, seeds: Sequence[int], rows: range) -> None:
+    def add(self, make_env: MakeEnv, seeds: Sequence[int], rows: range, apart: bool) -> None:
         for row in rows:
-            self.envs[row] = make_env()
+            self.envs[row] = move_in(make_env, seeds[row], apart)
             self.observations[row] = self.envs[row].reset(seed=seeds[row])[0]
 
     def step(self) -> None:
@@ -62,8 +62,9 @@ class VectorEnv:
     """One environment for each seed. An episode that ends is reset in the same step.
 
     `observations` always holds what each environment shows now, and `last_observations` the final observation of an
-    episode that has just ended. Both are overwritten in place. `workers` counts this process, which takes a share.
-    An action is a whole number, or a row of floats if `action_space` is a Box.
+    episode that has just ended. Both are overwritten in place. An action is a whole number, or a row of floats if
+    `action_space` is a Box. The environments are shared among `workers` processes, this one included. With `apart`,
+    each has a process of its own, and `workers` of them step at a time.
     """
 
     def __init__(
@@ -73,19 +74,21 @@ class VectorEnv:
         shape: tuple[int, ...],
         workers: int | None = None,
         action_space: gym.Space[Any] | None = None,
+        apart: bool = False,
     ) -> None:
         seeds = [int(seed) for seed in seeds]
-        self.count = min(workers or usable_cores(), len(seeds))
-        own_rows, *their_rows = (range(first, len(seeds), self.count) for first in range(self.count))
+        self.count = len(seeds) if apart else min(workers or usable_cores(), len(seeds))
         layout = table_layout(len(seeds), shape, action_space)
+        if self.count > 1 and not apart:
+            make_env().close()  # so that a background is decoded once for all
 
         with shared_file() as file, contextlib.ExitStack() as on_failure:
             file.truncate(layout.itemsize)
-            self.workers = Workers(partial(Share, file.fileno(), layout), self.count, [file.fileno()])
+            self.share = Share(file, layout)  # it holds no environment, only this process's view of the table
+            self.workers = open_homes([partial(Share, file, layout)] * self.count, 0 if apart else 1, workers)
             on_failure.callback(self.close)
-            self.share: Share = self.workers.share
-            self.share.add(make_env, seeds, own_rows[:1])  # first, so that a background is decoded once for all
-            self.workers.call("add", [(make_env, seeds, rows) for rows in (own_rows[1:], *their_rows)])
+            rows = [range(first, len(seeds), self.count) for first in range(self.count)]
+            self.workers.call("add", [(make_env, seeds, some, apart) for some in rows])
             on_failure.pop_all()
         self.observations = self.share.observations
         self.last_observations = self.share.last_observations

@@ -5,7 +5,8 @@ import io
 import math
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from envs.files import write_file
 from envs.names import Refusal
 from envs.playing.captions import caption
 from envs.playing.episodes import Episode
+from envs.playing.homes import move_in, open_homes
 from envs.setups import Setup
 
 # suffix: (codec, pixel format, the codec's options)
@@ -44,7 +46,7 @@ class Panel:
         self.played = 0
         self.score = 0.0
         self.height = PANEL_HEIGHT * zoom
-        self.env = setup.make()
+        self.env = move_in(setup.make, 0, setup.suite.lives_apart)
         self.env.set_wrapper_attr("video_size", min(self.height, MAX_DRAWN_SIZE), force=False)
         self.env.reset(seed=episode.seed)
         self.rate = Fraction(self.env.metadata.get("render_fps") or MAX_FPS).limit_denominator(1000)  # steps a second
@@ -61,6 +63,10 @@ class Panel:
         picture = cv2.resize(np.asarray(self.env.render()), size, interpolation=cv2.INTER_AREA)
         score = f"{round(self.score, 2):zg}" if abs(self.score) < 10 else f"{self.score:.0f}"
         return stack([self.label, caption(f"score {score}", self.width, self.text_size), picture])
+
+    def timing(self) -> tuple[Fraction, Fraction]:
+        """Its steps a second, and its length in seconds."""
+        return self.rate, len(self.actions) / self.rate
 
     def at(self, seconds: Fraction) -> np.ndarray:
         actions = self.actions[self.played : math.floor(seconds * self.rate)]
@@ -149,15 +155,19 @@ def write_video(path: Path, rows: list[list[tuple[str, Setup, Episode]]]) -> Non
     fitting = min(SLIDE_WIDTH // max(map(len, rows)), SLIDE_HEIGHT // len(rows)) // PANEL_HEIGHT
     zoom = 1 if suffix == ".gif" else min(max(fitting, 1), 3)
 
-    with contextlib.ExitStack() as exits:
-        panels = [[exits.enter_context(contextlib.closing(Panel(*one, zoom))) for one in row] for row in rows]
-        rate = max(panel.rate for panel in chain(*panels))
-        fps = rate / math.ceil(rate / MAX_FPS)
-        seconds = max(len(panel.actions) / panel.rate for panel in chain(*panels))
-        count = math.ceil(min(seconds, MAX_SECONDS) * fps)
-        shape = grid([[panel.frame for panel in row] for row in panels]).shape
+    makers = [partial(Panel, *one, zoom) for row in rows for one in row]
+    apart = any(setup.suite.lives_apart for row in rows for _, setup, _ in row)
+    with open_homes(makers, kept_here=0 if apart else len(makers)) as panels:
+
+        def picture(seconds: Fraction) -> np.ndarray:
+            frames = iter(panels.call("at", [(seconds,)] * len(makers)))
+            return grid([list(islice(frames, len(row))) for row in rows])
+
+        rates, lengths = zip(*panels.call("timing", [()] * len(makers)), strict=True)
+        fps = max(rates) / math.ceil(max(rates) / MAX_FPS)
+        count = math.ceil(min(max(lengths), MAX_SECONDS) * fps)
+        shape = picture(Fraction(0)).shape
         if suffix == ".gif":
             count = min(count, MAX_GIF_PIXELS // (shape[0] * shape[1]))
         times = (number / fps for number in range(1, max(count, 1) + 1))
-        pictures = (grid([[panel.at(time) for panel in row] for row in panels]) for time in times)
-        write_file(path, encode(pictures, shape, fps, suffix))
+        write_file(path, encode(map(picture, times), shape, fps, suffix))

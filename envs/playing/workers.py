@@ -1,89 +1,90 @@
-"""Processes that each hold some environments, and work on them at the same time."""
+"""Processes that each hold a share of some work, and do it at the same time."""
 
 import contextlib
 import io
 import marshal
 import os
 import select
-import subprocess
+import signal
 import sys
 import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from types import CodeType
-from typing import Any
+from typing import Any, Self
 
 import cloudpickle
 
-from envs import atari, carracing, changes
-from envs.atari import backgrounds
+from envs.files.usage import import_from, loaded_sources
 from envs.names import Refusal
+from envs.playing.nursery import start_worker
 
 SPIN_SECONDS = 0.01  # longer than a policy takes
 CLOSING_SECONDS = 5
-# A scheduler signals every process, and the parent decides what follows. The imports take a while, so they come second.
-WORKER = """
-import signal, sys
-for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
-    signal.signal(number, signal.SIG_IGN)
-import envs.playing.workers
-envs.playing.workers.serve(int(sys.argv[1]))
-"""
+DIED = "an environment's process died, from a crash in its simulator or for want of memory"
 
-
-def tables() -> list[dict[str, Any]]:
-    """What a script may edit as it runs. Another process must be given these, or it would play by other rules."""
-    atari_tables: list[dict[str, Any]] = [atari.PLAYFIELDS, backgrounds.COLOURS, backgrounds.OWN_BACKGROUNDS]
-    return [carracing.TASKS, carracing.COLOURS, changes.CHANGES, *atari_tables]
-
-
-def adopt(theirs: list[dict[str, Any]]) -> None:
-    """Take on another process's `tables()`."""
-    for table, rows in zip(tables(), theirs, strict=True):
-        table.clear()
-        table.update(rows)
+to_parent: Connection  # in a worker
 
 
 class Pickler(cloudpickle.Pickler):
-    """cloudpickle drops the file names of a script's own functions, and a traceback needs them."""
+    """It sends an open file as itself, and keeps the file names of a script's own functions for their tracebacks."""
+
+    def __init__(self, content: io.BytesIO) -> None:
+        super().__init__(content)
+        self.files: list[int] = []
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, io.BufferedReader | io.BufferedRandom):
+            self.files.append(value.fileno())
+            return receive_file, (value.mode,)
         return super().reducer_override(value)
+
+
+def receive_file(mode: str) -> Any:
+    return os.fdopen(recv_handle(to_parent), mode)
 
 
 def say(pipe: Connection, message: Any) -> None:
     content = io.BytesIO()
-    Pickler(content).dump(message)
+    pickler = Pickler(content)
+    pickler.dump(message)
     with contextlib.suppress(ConnectionError):  # the next `hear` finds that the other side has gone
         pipe.send_bytes(content.getbuffer())
+        for file in pickler.files:
+            send_handle(pipe, file, 0)
 
 
-def hear(pipe: Connection) -> Any:
-    """Wait for a message. Waking a sleeping core takes longer than a step does, so stay awake for a moment first."""
-    deadline = time.monotonic() + SPIN_SECONDS
-    while not select.select([pipe.fileno()], [], [], 0)[0] and time.monotonic() < deadline:
-        os.sched_yield()  # to any other run on this core
+def hear(pipe: Connection, spins: bool) -> Any:
+    """Wait for a message. Waking a sleeping core takes longer than a step does, so a process may stay awake first."""
+    if spins:
+        deadline = time.monotonic() + SPIN_SECONDS
+        watch = select.poll()
+        watch.register(pipe, select.POLLIN)
+        while not watch.poll(0) and time.monotonic() < deadline:
+            os.sched_yield()  # to any other run on this core
     return pipe.recv()
 
 
-def serve(pipe: int) -> None:
-    """A worker's life: one answer to each call, until the parent hangs up or dies."""
-    parent = Connection(pipe)
+def serve(parent: Connection) -> None:
+    """A worker's life: one answer to each call, until it is dismissed or the parent dies."""
+    global to_parent
+    to_parent = parent
     try:
-        their_tables, clips = hear(parent)
-        adopt(their_tables)
-        for key, ends in clips.items():
-            file = os.fdopen(recv_handle(parent), "rb")
-            backgrounds.DECODED[key] = backgrounds.Decoded(file, ends)
-        make_share = hear(parent)
+        folder, variables, sys.path[:], sources, spins = parent.recv()
+        os.chdir(folder)
+        os.environ.clear()
+        os.environ.update(variables, OMP_NUM_THREADS="1")
+        import_from(sources)
+        prepare = parent.recv()
+        prepare()
+        make_share = parent.recv()
         with contextlib.closing(make_share()) as share:
-            while call := next_call(parent):
+            while call := next_call(parent, spins):
                 method, arguments = call
                 say(parent, getattr(share, method)(*arguments))
     except Refusal as refusal:
@@ -92,86 +93,110 @@ def serve(pipe: int) -> None:
         say(parent, RuntimeError(f"an environment failed in a worker\n\n{traceback.format_exc()}"))
 
 
-def next_call(parent: Connection) -> tuple[str, tuple[Any, ...]] | None:
+def next_call(parent: Connection, spins: bool) -> tuple[str, tuple[Any, ...]] | None:
     with contextlib.suppress(EOFError, ConnectionError):
-        return hear(parent)
+        return hear(parent, spins)
     return None
 
 
 class Workers:
-    """`count` processes, of which this one is the first. Each holds a share of the work: any object with a `close`."""
+    """A share is any object with a `close`. The first `kept_here` stay in this process, and each other gets its own.
 
-    def __init__(self, make_share: Callable[[], Any], count: int, open_files: Sequence[int] = ()) -> None:
-        self.make_share = make_share
-        self.share = make_share()
-        self.pipes: list[Connection] = []
-        self.processes: list[subprocess.Popen[bytes]] = []
-        self.are_briefed = False
-        self.begun: deque[Callable[[], Any]] = deque()  # this process's part of each call that is under way
-        for _ in range(count - 1):
-            self.start(open_files)
+    A worker calls `prepare` before it makes its share. At most `at_once` workers are set to work at a time.
+    """
 
-    def start(self, open_files: Sequence[int]) -> None:
-        """A fresh interpreter, which loads no torch, inherits no lock, and is out of reach of the terminal's Ctrl-C."""
-        ours, theirs = Pipe()
-        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-c", WORKER, str(theirs.fileno())],
-                env=os.environ | {"PYTHONPATH": search_path, "OMP_NUM_THREADS": "1"},
-                pass_fds=[theirs.fileno(), *open_files],
-                start_new_session=True,
-            )
-        self.processes.append(process)
-        self.pipes.append(ours)
+    def __init__(
+        self,
+        makers: Sequence[Callable[[], Any]],
+        kept_here: int,
+        prepare: Callable[[], None],
+        at_once: int | None = None,
+    ) -> None:
+        self.at_once = at_once or len(makers)
+        self.spins = kept_here > 0  # with a process for every env there are more of them than cores
+        self.shares: list[Any] = []
+        self.pipes: dict[int, Connection] = {}
+        self.pids: dict[int, int] = {}
+        self.begun: deque[tuple[str, dict[int, tuple[Any, ...]]]] = deque()
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            for index in range(kept_here, len(makers)):
+                self.start(index, prepare, makers[index])
+            for make_share in makers[:kept_here]:
+                self.shares.append(make_share())
+            on_failure.pop_all()
 
-    def brief(self) -> None:
-        """Give each worker this process's tables, and the backgrounds that it has decoded so far."""
-        for pipe, process in zip(self.pipes, self.processes, strict=True):
-            say(pipe, (tables(), {key: decoded.ends for key, decoded in backgrounds.DECODED.items()}))
-            with contextlib.suppress(ConnectionError):  # `answer` reports a dead worker
-                for decoded in backgrounds.DECODED.values():
-                    send_handle(pipe, decoded.file.fileno(), process.pid)
-            say(pipe, self.make_share)
-        self.are_briefed = True
+    def start(self, index: int, prepare: Callable[[], None], make_share: Callable[[], Any]) -> None:
+        try:
+            self.pipes[index], self.pids[index] = start_worker()
+        except (OSError, EOFError) as error:
+            fix = "use fewer envs, or raise the limits on open files and processes with ulimit"
+            raise Refusal(f"cannot start a process for an environment ({error!r}): {fix}") from None
+        surroundings = os.getcwd(), dict(os.environ), sys.path, loaded_sources(), self.spins
+        for message in (surroundings, prepare, make_share):
+            say(self.pipes[index], message)
 
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Call a method of every share at once, each with its own arguments."""
-        self.begin(method, arguments)
-        return self.finish()
+        """Call a method of as many shares as there are arguments for."""
+        self.begin(method, dict(enumerate(arguments)))
+        return list(self.finish().values())
 
-    def begin(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> None:
+    def begin(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> None:
         """Set the other processes to work. While another call is under way, the arguments must fit a pipe's buffer."""
-        if not self.are_briefed:
-            self.brief()
-        ours, *theirs = arguments
-        for pipe, their_arguments in zip(self.pipes, theirs, strict=True):
-            say(pipe, (method, their_arguments))
-        self.begun.append(partial(getattr(self.share, method), *ours))
+        theirs = [index for index in arguments if index in self.pipes]
+        for index in theirs[: self.at_once]:
+            say(self.pipes[index], (method, arguments[index]))
+        self.begun.append((method, arguments))
 
-    def finish(self) -> list[Any]:
+    def finish(self) -> dict[int, Any]:
         """Do this process's part of the oldest call, and gather every share's result."""
-        result = self.begun.popleft()()
-        return [result, *map(answer, self.pipes)]
+        method, arguments = self.begun.popleft()
+        results = {}
+        for index, share in enumerate(self.shares):
+            if index in arguments:
+                results[index] = getattr(share, method)(*arguments[index])
+        theirs = [index for index in arguments if index in self.pipes]
+        waiting = deque(theirs[self.at_once :])
+        for index in theirs:
+            results[index] = self.answer(index)
+            if waiting:
+                following = waiting.popleft()
+                say(self.pipes[following], (method, arguments[following]))
+        return results
+
+    def answer(self, index: int) -> Any:
+        try:
+            message = hear(self.pipes[index], self.spins)
+        except (EOFError, OSError):
+            raise Refusal(f"{DIED}: see any lines above, and run the command again") from None
+        if isinstance(message, Exception):
+            raise message
+        return message
 
     def close(self) -> None:
-        while self.pipes:
-            self.pipes.pop().close()
+        """Dismiss every worker, and kill any that has not closed its share in time."""
+        for pipe in self.pipes.values():
+            say(pipe, None)
         deadline = time.monotonic() + CLOSING_SECONDS
-        for process in self.processes:
-            try:
-                process.wait(max(deadline - time.monotonic(), 0))
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
-        self.share.close()
+        while self.pipes:
+            index, pipe = self.pipes.popitem()
+            if not has_ended(pipe, deadline):
+                os.kill(self.pids[index], signal.SIGKILL)
+        while self.shares:
+            self.shares.pop().close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
-def answer(pipe: Connection) -> Any:
-    try:
-        message = hear(pipe)
-    except (EOFError, OSError):
-        raise Refusal("an environment's worker died: run the command again, with --num-workers 1 to see why") from None
-    if isinstance(message, Exception):
-        raise message
-    return message
+def has_ended(pipe: Connection, deadline: float) -> bool:
+    """Read past whatever a worker still had to say, until its end of the pipe closes."""
+    with pipe, contextlib.suppress(ConnectionError):
+        while pipe.poll(max(deadline - time.monotonic(), 0)):
+            if not os.read(pipe.fileno(), 2**16):
+                return True
+        return False
+    return True

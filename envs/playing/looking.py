@@ -1,0 +1,104 @@
+"""A short play that finds out what an env really shows, and what it really depends on."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from envs.files.fingerprints import bytes_hash, file_hash, fingerprint, source_hash
+from envs.files.usage import inputs, is_users, loaded_modules, loaded_sources
+from envs.gym_ids import defining_modules
+from envs.gym_pictures import MAX_BLANK_STEPS, is_blank
+from envs.playing.actions import random_action
+from envs.playing.episodes import VALIDATION_SEEDS
+from envs.playing.homes import visit
+from envs.setups import Setup
+from envs.suites import Env
+
+STEPS = 32
+
+
+class Sight(NamedTuple):
+    actions: Any  # the space of them
+    source: str  # where the picture comes from, in words
+    own_stack: int  # the frames that the env itself gives at each step
+    observations: np.ndarray  # a few, from random play
+
+    @property
+    def rows(self) -> dict[str, np.ndarray]:
+        """For a contact sheet: a row for each frame of the stack."""
+        count = self.observations.shape[1]
+        return {f"frame {index + 1} of {count}": self.observations[:, index] for index in range(count)}
+
+
+def random_play(env: Env) -> Iterator[tuple[np.ndarray, Any, bool]]:
+    """Each step's observation and reward, and whether it ended an episode."""
+    rng = np.random.default_rng(0)
+    for seed in VALIDATION_SEEDS:
+        env.reset(seed=seed)
+        is_over = False
+        while not is_over:
+            observation, reward, terminated, truncated, _ = env.step(random_action(env.action_space, rng))
+            is_over = terminated or truncated
+            yield observation, reward, is_over
+
+
+def watch(env: Env) -> Sight:
+    """It plays on past any blank start, until there is a picture or the env's own guard gives up."""
+    seen = []
+    for observation, _, _ in islice(random_play(env), STEPS + MAX_BLANK_STEPS):
+        seen.append(observation)
+        if len(seen) >= STEPS and not is_blank(seen[-1][-1], seen[-2][-1]):
+            break
+    samples = np.array(seen[-STEPS:][3::4])
+    if not env.has_wrapper_attr("reader"):
+        return Sight(env.action_space, "the game's screen", 1, samples)
+    reader = env.get_wrapper_attr("reader")
+    return Sight(env.action_space, reader.description, len(reader.frames), samples)
+
+
+def look(setup: Setup) -> Sight:
+    """What an agent sees. An env that cannot be made, drawn or seen is refused."""
+    return visit(setup, watch)
+
+
+def own_stack(setup: Setup) -> dict[str, Any]:
+    """The settings under which an agent sees every frame of an env that stacks its own."""
+    count = look(setup).own_stack if "pixels" in setup.suite.settings else 1
+    return {"frame_stack": count} if count > 1 else {}
+
+
+def play_hash(env: Env) -> str:
+    played = hashlib.sha256()
+    for observation, reward, is_over in islice(random_play(env), STEPS):
+        played.update(observation.tobytes() + f"{reward:.6g} {is_over}".encode())
+    return played.hexdigest()
+
+
+def survey(env_id: str, env: Env) -> list[Any]:
+    """All that an env has shown itself to depend on, in a process where nothing else has run."""
+    plays = {play_hash(env) for _ in range(2)}
+    sources = loaded_sources().values()
+    code = [source_hash(source.text) for source in sources]
+    opened = {use.path for use in inputs()} - {source.path for source in sources}
+    data = [file_hash(Path(path)) for path in opened]
+
+    packages = sorted({name.partition(".")[0] for name in defining_modules(env_id)})
+    versions = [getattr(sys.modules.get(package), "__version__", None) for package in packages]
+    theirs = [path for name, _, path in loaded_modules() if name.partition(".")[0] in packages]
+    installed = [bytes_hash(Path(path)) for path in theirs if not is_users(path) and os.path.isfile(path)]
+    return [sorted(code + data + installed), versions, plays.pop() if len(plays) == 1 else "does not repeat"]
+
+
+def env_code(setup: Setup) -> str:
+    """A hash of what decides an env's play. For a user's, that takes in what a short play loads, opens and shows."""
+    if not setup.suite.lives_apart:
+        return setup.code
+    plain = Setup(setup.env_id, setup.look, setup.task, size=48, frame_stack=1, pixels=setup.pixels)
+    return fingerprint(setup.code, visit(plain, partial(survey, setup.env_id)))
