@@ -4,7 +4,7 @@
     python ppo_gym.py --env-id minigrid:MiniGrid-LavaGapS7-v0 --visual inverted --frame-stack 1
     python ppo_gym.py --env-id Pendulum-v1 --frame-skip 2 --track
 
-Run the same command again to resume it.
+To resume a run, give the same command again, or --resume with its folder.
 """
 
 import contextlib
@@ -21,7 +21,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
@@ -36,13 +37,12 @@ from tqdm import tqdm
 
 import envs
 from envs import Refusal, files
-from envs.gym_ids import find_spec
 from envs.suites import GYM, find_suite
 
 
 @dataclass
 class Args:
-    env_id: str
+    env_id: str = ""
     """a Gymnasium id, or module:Id to import the module that registers it, which may be in the current folder"""
     seed: int = 1
     """seeds the weights, the actions and the training episodes"""
@@ -57,7 +57,9 @@ class Args:
     frame_skip: int = 1
     """the env's steps for each action"""
     frame_stack: int = 2
-    """frames in an observation; one is enough if a still picture shows all that matters"""
+    """frames in an observation; one is enough if a still shows all that matters. An env's own stack sets it"""
+    pixels: Literal["auto", "rgba", "frames", "render"] = "auto"
+    """how to read the picture: its channels as RGBA, each channel as a frame, or render() in its place"""
 
     # The agent
     head: Literal["absolute", "relative"] = "absolute"
@@ -114,14 +116,16 @@ class Args:
     # Where and how to run. These may change when a run is resumed.
     run_dir: str | None = None
     """where the files go; by default a folder in runs/ named after the settings and the code"""
+    resume: str | None = None
+    """finish the run in this folder, with the settings that it began with"""
     carry_on: bool = False
-    """resume the run in --run-dir although the code has changed since it began"""
+    """resume a run although the code has changed since it began"""
     device: str = "auto"
     """cpu, cuda, cuda:N, or auto for a CUDA GPU if there is one"""
     compile: bool = False
     """use torch.compile, which needs a C++ compiler, with CUDA graphs on a GPU"""
     num_workers: int | None = None
-    """processes that step the environments, this one included; by default one for each core"""
+    """how many environments may step at once, each in its own process; by default all"""
     torch_threads: int = 1
     """torch's CPU threads; more speed up a large network, and change the rounding"""
     eval_every: int = 51_200
@@ -149,70 +153,43 @@ def make_setup(args: Args) -> envs.Setup:
         size=args.size,
         frame_skip=args.frame_skip,
         frame_stack=args.frame_stack,
+        pixels=args.pixels,
     )
-
-
-def action_space(args: Args) -> Any:
-    """Discrete, or a flat Box."""
-    with make_setup(args).make() as env:
-        return env.action_space
 
 
 def env_maker(args: Args) -> Callable[[], gym.Env[np.ndarray, Any]]:
     """How a worker makes an environment to learn in. Evaluation plays the bare `setup.make()`."""
     setup = make_setup(args)
-    spec = find_spec(setup.env_id)
-
-    def make_env() -> gym.Env[np.ndarray, Any]:
-        envs.import_named(setup.env_id)
-        gym.registry.setdefault(spec.id, spec)  # a worker never runs this script, which may have registered the env
-        return gym.wrappers.RecordEpisodeStatistics(setup.make())
-
-    return make_env
+    return lambda: gym.wrappers.RecordEpisodeStatistics(setup.make())
 
 
 # ---- The network ----
 
 
 class Encoder(nn.Module):
-    """Observations (batch, frames, size, size, colours) to latents (batch, frames if per_frame else 1, width)."""
+    """Observations (batch, frames, size, size, 3) to latents (batch, width)."""
 
     centre: Tensor
 
-    def __init__(
-        self, layers: nn.Sequential, per_frame: bool, centre: list[float], scale: float, motion: int = 1
-    ) -> None:
+    def __init__(self, layers: nn.Sequential, centre: list[float], scale: float) -> None:
         super().__init__()
         self.layers = layers
-        self.per_frame = per_frame
         self.scale = scale
-        self.motion = motion
         self.register_buffer("centre", torch.tensor(centre))  # a value for each colour
 
     def forward(self, observations: Tensor) -> Tensor:
-        latents_each = observations.shape[1] if self.per_frame else 1
-        pixels = observations.flatten(0, 1) if self.per_frame else self.as_channels(observations)
+        planes = [plane for frame in observations.unbind(1) for plane in frame.unbind(-1)]
+        pixels = torch.stack(planes, dim=-1)  # three times as fast as `cat` on the frames
         rows = pixels.flatten(2).float()  # subtracting along whole rows is quicker than along a few channels
-        rows.sub_(self.centre.repeat(rows.shape[2] // len(self.centre))).div_(self.scale)
+        rows.sub_(self.centre.repeat(rows.shape[2] // 3)).div_(self.scale)
         images = rows.view(pixels.shape).permute(0, 3, 1, 2)  # channels-last in memory, which convolutions prefer
-        return self.layers(images).unflatten(0, (-1, latents_each))
-
-    def as_channels(self, observations: Tensor) -> Tensor:
-        """(batch, size, size, frames x colours), with the change between frames magnified by `motion`."""
-        if observations.shape[1] == 1:
-            return observations[:, 0]
-        frames = observations.unbind(1)
-        if self.motion != 1:
-            *older, newest = observations.short().unbind(1)
-            frames = (*(newest.add(frame - newest, alpha=self.motion) for frame in older), newest)
-        planes = [plane for frame in frames for plane in frame.unbind(-1)]
-        return torch.stack(planes, dim=-1)  # three times as fast as `cat` on the frames
+        return self.layers(images)
 
 
 class RelativeHead(nn.Module):
     """A latent's cosine similarity to each anchor's, after both are standardised by the anchors."""
 
-    anchors: Tensor  # their latents, (anchors, width); after changing them in place, call `refresh`
+    anchors: Tensor  # their latents, (anchors, width); after changing them, call `refresh`
 
     def __init__(self, num_anchors: int, width: int, decorrelate: bool = False) -> None:
         super().__init__()
@@ -226,7 +203,7 @@ class RelativeHead(nn.Module):
 
     def forward(self, latents: Tensor, anchors: Tensor | None = None) -> Tensor:
         mean, scale, directions = self.kept_basis if anchors is None else self.basis_of(anchors)
-        return F.normalize((latents - mean) * scale, dim=-1) @ directions.T  # (batch, frames, anchors)
+        return F.normalize((latents - mean) * scale, dim=-1) @ directions.T
 
     def basis_of(self, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """All that depends on the anchors alone: each unit's mean and scale, and a direction for each anchor."""
@@ -253,11 +230,6 @@ class RelativeHead(nn.Module):
         for kept, value in zip(self.kept_basis, self.basis_of(self.anchors), strict=True):
             kept.resize_as_(value).copy_(value)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == "anchors":
-            self.refresh()
-
 
 class Controller(nn.Module):
     """What the head gives, to action logits (batch, actions) and values (batch,)."""
@@ -274,12 +246,9 @@ class Controller(nn.Module):
 
 
 class Agent(nn.Module):
-    """Encoder, bridge, head and controller, in that order. The bridge is empty, except in a stitched agent."""
-
-    def __init__(self, encoder: Encoder, bridge: nn.Sequential, head: nn.Module, controller: Controller) -> None:
+    def __init__(self, encoder: Encoder, head: nn.Module, controller: Controller) -> None:
         super().__init__()
         self.encoder = encoder
-        self.bridge = bridge
         self.head = head
         self.controller = controller
 
@@ -287,14 +256,8 @@ class Agent(nn.Module):
     def device(self) -> torch.device:
         return self.encoder.centre.device
 
-    def encode(self, observations: Tensor) -> Tensor:
-        return across(self.bridge, self.encoder(observations))
-
-    def decide(self, latents: Tensor) -> tuple[Tensor, Tensor]:
-        return self.controller(self.head(latents))
-
     def forward(self, observations: Tensor) -> tuple[Tensor, Tensor]:
-        return self.decide(self.encode(observations))
+        return self.controller(self.head(self.encoder(observations)))
 
     @torch.no_grad()
     def policy(self, observations: np.ndarray) -> np.ndarray:
@@ -302,61 +265,45 @@ class Agent(nn.Module):
         return logits.cpu().numpy()
 
 
-def across(bridge: nn.Sequential, latents: Tensor) -> Tensor:
-    """A bridge takes each frame's latent as a row of its own."""
-    return bridge(latents.flatten(0, 1)).unflatten(0, (latents.shape[0], -1))
+def orthogonal(layer: Any, gain: float = 2**0.5) -> Any:
+    nn.init.orthogonal_(layer.weight, gain)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
 
 
 def make_encoder(args: Args) -> Encoder:
     layers = nn.Sequential(
-        nn.Conv2d(3 * args.frame_stack, 16, 4, stride=4), nn.ReLU(),
-        nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),
-        nn.Conv2d(32, 32, 3), nn.Flatten(),
+        orthogonal(nn.Conv2d(3 * args.frame_stack, 16, 4, stride=4)), nn.ReLU(),
+        orthogonal(nn.Conv2d(16, 32, 4, stride=2)), nn.ReLU(),
+        orthogonal(nn.Conv2d(32, 32, 3)), nn.Flatten(),
     )  # fmt: skip
-    return Encoder(layers, per_frame=False, centre=[128.0] * 3, scale=64.0)
+    return Encoder(layers, centre=[128.0] * 3, scale=64.0)
 
 
 def make_agent(args: Args, num_outputs: int) -> Agent:
     """The actor gives a logit for each discrete action, or a continuous action's means and then its log deviations."""
     encoder = make_encoder(args).eval()
-    frames, width = latent_shape(encoder, args)
+    width = latent_width(encoder, args)
     head: nn.Module = nn.Identity()
     if args.head == "relative":
         head = RelativeHead(args.num_anchors, width, args.decorrelate)
         width = args.num_anchors
-    inputs = frames * width
     hidden = 256
-    layers = nn.Sequential(nn.LayerNorm(inputs), nn.ReLU(), nn.Linear(inputs, hidden), nn.ReLU())
-    actor = nn.Linear(hidden, num_outputs)
-    critic = nn.Linear(hidden, 1)
-    agent = Agent(encoder, nn.Sequential(), head, Controller(layers, actor, critic))
-    initialise(agent, args)
-    nn.init.zeros_(critic.weight)  # until the first reward comes, there is then no noise for the policy to chase
+    layers = nn.Sequential(nn.LayerNorm(width), nn.ReLU(), orthogonal(nn.Linear(width, hidden)), nn.ReLU())
+    actor = orthogonal(nn.Linear(hidden, num_outputs), gain=0.01)  # so the first policy is almost uniform
+    critic = orthogonal(nn.Linear(hidden, 1), gain=0.0)  # so there is no noise to chase before the first reward
+    agent = Agent(encoder, head, Controller(layers, actor, critic))
     return agent.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 @torch.no_grad()
-def latent_shape(encoder: Encoder, args: Args) -> torch.Size:
+def latent_width(encoder: Encoder, args: Args) -> int:
     observation = torch.zeros(1, args.frame_stack, args.size, args.size, 3, dtype=torch.uint8)
     try:
-        return encoder(observation).shape[1:]
+        return encoder(observation).shape[1]
     except RuntimeError as error:
         raise Refusal(f"the encoder fails on frames of {args.size} px ({error}): change --size or its layers") from None
-
-
-def initialise(agent: Agent, args: Args) -> None:
-    """Orthogonal weights for all but pretrained layers, which are frozen, or come out the same when made again."""
-    with torch.random.fork_rng(devices=[]):
-        again: dict[nn.Module, Any] = dict(zip(agent.encoder.modules(), make_encoder(args).modules(), strict=True))
-    gains = {agent.controller.actor: 0.01, agent.controller.critic: 1.0}  # the first policy is almost uniform
-    for layer in agent.modules():
-        if not isinstance(layer, nn.Conv2d | nn.Linear) or is_frozen(layer):
-            continue
-        if layer in again and torch.equal(layer.weight, again[layer].weight):
-            continue
-        nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)))
-        if layer.bias is not None:
-            nn.init.zeros_(layer.bias)
 
 
 def learn_one_deviation(actor: Any) -> None:
@@ -371,17 +318,12 @@ def learn_one_deviation(actor: Any) -> None:
     actor.weight.register_hook(means_only)
 
 
-def is_frozen(layer: nn.Module) -> bool:
-    weights = list(layer.parameters())
-    return bool(weights) and not any(weight.requires_grad for weight in weights)
-
-
 @torch.no_grad()
 def refresh_anchors(agent: Agent, anchors: Tensor | None, momentum: float = 0.0) -> None:
     """Move a relative head's anchor latents towards what the encoder makes of the anchors now."""
     if isinstance(agent.head, RelativeHead) and anchors is not None:
         chunks = anchors.split(4096 if anchors.is_cuda else 256)
-        latents = torch.cat([agent.encoder(chunk)[:, -1] for chunk in chunks])
+        latents = torch.cat([agent.encoder(chunk).flatten(1) for chunk in chunks])
         agent.head.anchors.lerp_(latents, 1 - momentum)
         agent.head.refresh()
 
@@ -517,7 +459,7 @@ def predict(agent: Agent, args: Args, obs: Tensor, anchors: Tensor | None) -> tu
     """Logits and values to learn from. The gradient may also flow through a relative head's anchors."""
     if anchors is None or args.anchor_update != "gradient":
         return agent(obs)
-    features = agent.head(agent.encode(obs), agent.encode(anchors)[:, -1])
+    features = agent.head(agent.encoder(obs), agent.encoder(anchors).flatten(1))
     return agent.controller(features)
 
 
@@ -561,17 +503,15 @@ def update(
 ) -> dict[str, Tensor]:
     """Learn from one rollout, without waiting for the device. Returns the mean of each figure."""
     figures = []
-    with learning(agent) as old_agent:
+    with learning(agent, fast_loss) as loss_of:
         for _ in range(args.update_epochs):
             b_inds = torch.randperm(len(batch.obs), device=agent.device)
             for mb_inds in b_inds.chunk(args.num_minibatches):
                 mb = Batch(*(column.index_select(0, mb_inds) for column in batch))
                 if args.anchor_update == "average":
                     refresh_anchors(agent, anchors, args.anchor_momentum)
-                if old_agent:
-                    mb = under_the_same_noise(old_agent, args, mb, anchors)
 
-                loss, mb_figures = fast_loss(agent, args, mb, anchors)
+                loss, mb_figures = loss_of(agent, args, mb, anchors)
                 figures.append(torch.stack(list(mb_figures.values())))
                 loss.backward()
                 if args.max_grad_norm:
@@ -586,16 +526,17 @@ def update(
 
 def train(args: Args, run: "Run", agent: Agent, optimizers: list[Optimizer], anchors: Tensor | None) -> None:
     setup = make_setup(args)
-    actions = action_space(args)
+    actions = run.sight.actions
     batch_size = args.num_envs * args.num_steps
     num_iterations = args.total_timesteps // batch_size
     obs = torch.empty((args.num_steps, args.num_envs, *setup.shape), dtype=torch.uint8, device=agent.device)
     fast_act = torch.compile(act, mode="reduce-overhead", dynamic=False) if args.compile else act
-    fast_loss = torch.compile(ppo_loss, mode="reduce-overhead", dynamic=False) if args.compile else ppo_loss
+    loss_mode = "default" if args.decorrelate else "reduce-overhead"  # a CUDA graph cannot hold a linear solve
+    fast_loss = torch.compile(ppo_loss, mode=loss_mode, dynamic=False) if args.compile else ppo_loss
 
     reward_unit = run.rows[-1]["charts/reward_unit"] if run.rows else 0.0  # a resumed run keeps its own
     seeds = envs.training_seeds(args.seed, run.iteration, args.num_envs)
-    with envs.VectorEnv(env_maker(args), seeds, setup.shape, args.num_workers, actions) as games:
+    with envs.VectorEnv(env_maker(args), seeds, setup.shape, args.num_workers, actions, apart=True) as games:
         for iteration in range(run.iteration, num_iterations):
             learning_rate = args.learning_rate
             if args.anneal_lr:
@@ -633,36 +574,17 @@ def train(args: Args, run: "Run", agent: Agent, optimizers: list[Optimizer], anc
             if is_last or is_due:
                 if args.capture_video or (args.track and is_last):
                     video = run.path / "videos" / f"{global_step}.gif"
-                row["eval/score"] = evaluate(agent, setup, anchors, args.eval_episodes, video)
+                row["eval/score"] = evaluate(agent, args, anchors, video)
             run.log(row, video)
 
 
-@contextlib.contextmanager
-def learning(agent: Agent) -> Iterator[Agent | None]:
-    """Turn on dropout and batch norm, which are off in play. If there are any, gives a copy of the agent."""
-    agent.train()
-    for layer in filter(is_frozen, agent.modules()):
-        layer.eval()
-    noisy = nn.modules.dropout._DropoutNd | nn.modules.batchnorm._BatchNorm
-    has_noise = any(isinstance(layer, noisy) and layer.training for layer in agent.modules())
-    yield copy.deepcopy(agent) if has_noise else None
-    agent.eval()
-
-
-@torch.no_grad()
-def under_the_same_noise(old_agent: Agent, args: Args, mb: Batch, anchors: Tensor | None) -> Batch:
-    """The old policy under the masks and statistics that the new one will meet, so that PPO clips only real change."""
-    with torch.random.fork_rng(devices=[mb.obs.device] if mb.obs.is_cuda else []):
-        logits, values = predict(old_agent, args, mb.obs, anchors)
-    logprobs, _ = logprobs_and_entropy(logits, mb.actions)
-    return mb._replace(logprobs=logprobs, values=values)
-
-
-def evaluate(agent: Agent, setup: envs.Setup, anchors: Tensor | None, count: int, video: Path | None) -> float:
+def evaluate(agent: Agent, args: Args, anchors: Tensor | None, video: Path | None) -> float:
     """The mean raw score of whole validation episodes, as the agent would play them if it were saved now."""
     head_in_training = copy.deepcopy(agent.head.state_dict())
     refresh_anchors(agent, anchors)
-    played = envs.play(setup, agent.policy, envs.VALIDATION_SEEDS[:count], setup.suite.sampled)
+    setup = make_setup(args)
+    seeds = envs.VALIDATION_SEEDS[: args.eval_episodes]
+    played = envs.play(setup, agent.policy, seeds, setup.suite.sampled, num_workers=args.num_workers)
     episodes = sorted(played, key=lambda episode: episode.seed)
     agent.head.load_state_dict(head_in_training)
     if video:
@@ -680,9 +602,9 @@ def experiment(args: Args) -> None:
         torch.set_float32_matmul_precision("high")
 
     setup = make_setup(args)
-    actions = action_space(args)
-    continuous = envs.is_continuous(actions)
-    agent = make_agent(args, 2 * actions.shape[0] if continuous else int(actions.n))
+    sight = envs.look(setup)
+    continuous = envs.is_continuous(sight.actions)
+    agent = make_agent(args, 2 * sight.actions.shape[0] if continuous else int(sight.actions.n))
     if continuous:
         learn_one_deviation(agent.controller.actor)
     check_memory(args, setup, agent)
@@ -694,28 +616,47 @@ def experiment(args: Args) -> None:
     refresh_anchors(agent, anchors)
     optimizers = make_optimizers(agent, args)
 
-    run = Run(args, identify(args, setup, start, anchors, anchor_set), agent, optimizers)
+    run = Run(args, identify(args, setup, start, anchors, anchor_set), sight, agent, optimizers)
     with run.opened():
         if not run.is_finished:
             train(args, run, agent, optimizers, anchors)
-            refresh_anchors(agent, anchors)
-            run.finish()
+            run.finish(anchors)
 
 
 # ==== Plumbing: files and the command line. An edit below this line starts no new run. ====
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_bytes()
-CODE = envs.script_code(SCRIPT)
 FORMAT_VERSION = 1
 CHECKPOINT_SECONDS = 15
-MAX_MEMORY = 16 * 2**30
 
 FREE_FLAGS = (
-    *("run_dir", "carry_on", "device", "compile", "num_workers", "torch_threads"),
+    *("run_dir", "resume", "carry_on", "device", "compile", "num_workers", "torch_threads"),
     *("eval_every", "eval_episodes", "capture_video", "track", "wandb_project_name", "wandb_entity"),
 )
 RELATIVE_FLAGS = ("num_anchors", "decorrelate", "anchor_update", "anchor_momentum")
+
+
+@contextlib.contextmanager
+def learning(agent: Agent, fast_loss: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """Turn on any dropout and batch norm, which are off in play and in frozen layers. Gives the loss to learn by."""
+    agent.train()
+    for layer in agent.modules():
+        weights = list(layer.parameters())
+        if weights and not any(weight.requires_grad for weight in weights):
+            layer.eval()
+    noisy = nn.modules.dropout._DropoutNd | nn.modules.batchnorm._BatchNorm
+    has_noise = any(isinstance(layer, noisy) and layer.training for layer in agent.modules())
+    yield partial(loss_under_the_same_noise, copy.deepcopy(agent)) if has_noise else fast_loss
+    agent.eval()
+
+
+def loss_under_the_same_noise(old_agent: Agent, agent: Agent, args: Args, mb: Batch, anchors: Tensor | None) -> Any:
+    """Both policies meet the same masks, so that PPO clips only real change. Compiled code would draw its own."""
+    with torch.no_grad(), torch.random.fork_rng(devices=[mb.obs.device] if mb.obs.is_cuda else []):
+        logits, values = predict(old_agent, args, mb.obs, anchors)
+    logprobs, _ = logprobs_and_entropy(logits, mb.actions)
+    return ppo_loss(agent, args, mb._replace(logprobs=logprobs, values=values), anchors)
 
 
 def identify(
@@ -731,16 +672,19 @@ def identify(
         "anchors": anchor_set,
         "anchor_frames": None if anchors is None else hash_tensors([anchors]),
         "script": SCRIPT.stem,
-        "code": envs.fingerprint(CODE, setup.code),
+        "code": envs.fingerprint(envs.script_code(SCRIPT, SOURCE), envs.env_code(setup)),
     }
 
 
 class Run:
-    """A run directory. It is locked while open, resumed if it can be, and saved however it is left."""
+    """A run directory. It is locked while open, resumed if it can be, and saved between iterations."""
 
-    def __init__(self, args: Args, identity: dict[str, Any], agent: Agent, optimizers: list[Optimizer]) -> None:
+    def __init__(
+        self, args: Args, identity: dict[str, Any], sight: envs.Sight, agent: Agent, optimizers: list[Optimizer]
+    ) -> None:
         self.args = args
         self.identity = identity
+        self.sight = sight
         self.agent = agent
         self.optimizers = optimizers
         self.setup = make_setup(args)
@@ -774,6 +718,8 @@ class Run:
             if not self.is_finished:
                 self.begin(exits)
             yield
+            if self.wandb:
+                self.wandb.log_artifact(str(self.path / "agent.pt"), name=f"agent-{self.wandb_id}", type="model")
         print(f"{self.path} is {state}, with a validation score of {self.score:.4g}.")
 
     def resume(self) -> None:
@@ -798,10 +744,10 @@ class Run:
         theirs = saved["identity"]
         changed = [name for name, value in self.identity.items() if theirs.get(name, value) != value]
         if changed == ["code"] and not self.args.carry_on:
-            fix = "use another --run-dir for a new run, or --carry-on to keep this one"
-            raise Refusal(f"{self.path} holds a run that other code made, in this script or in envs/: {fix}")
+            cause = f"{self.path} holds a run that other code made, in the script, the env or a file that they use"
+            raise Refusal(f"{cause}: use another --run-dir for a new run, or add --carry-on to keep this one")
         if changed not in ([], ["code"]):
-            fix = "give the settings in its config.json to resume it, or use another --run-dir"
+            fix = f"finish it with --resume {self.path} and no such flag, or use another --run-dir"
             raise Refusal(f"{self.path} holds a run that differs in {', '.join(changed)}: {fix}")
 
     def restore(self, saved: dict[str, Any]) -> None:
@@ -825,10 +771,9 @@ class Run:
 
     def begin(self, exits: contextlib.ExitStack) -> None:
         last = self.rows[-1] if self.rows else {"global_step": 0, "seconds": 0.0}
-        script = f"script_{CODE[1:9]}.py"
-        for name in ("agent.pt", "checkpoint.pt", "config.json", "metrics.csv", script):
+        script = f"script_{self.identity['code'][1:9]}.py"
+        for name in ("agent.pt", "checkpoint.pt", "config.json", "metrics.csv", "seen.png", script):
             files.remove_partials(self.path / name)
-        self.remember()
         self.save()
         files.write_file(self.path / script, SOURCE)
         files.write_file(self.path / "config.json", json.dumps(self.config(), indent=2).encode() + b"\n")
@@ -837,12 +782,13 @@ class Run:
             print(f"Resuming {self.path} from step {last['global_step']:,} on {self.agent.device}.", flush=True)
         else:
             print(f"Training {self.path} on {self.agent.device}.", flush=True)
+        sheet = envs.write_sheet(self.path / "seen.png", self.sight.rows)
+        print(f"The agent sees {self.sight.source}. See {sheet}.", flush=True)
 
         if threading.current_thread() is threading.main_thread():  # no other may handle signals
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
                 handler = signal.signal(number, self.stop)
                 exits.callback(signal.signal, number, handler)
-        exits.callback(self.save)
         batch_size = self.args.num_envs * self.args.num_steps
         total = self.args.total_timesteps // batch_size * batch_size
         self.bar = exits.enter_context(tqdm(total=total, initial=last["global_step"], unit="step", delay=1))
@@ -853,24 +799,22 @@ class Run:
         return recorded_flags(self.args) | {"visual": self.setup.stored(self.path)["visual"]} | origin
 
     def stop(self, number: int, _: object) -> None:
-        """Leave at once. The last whole iteration is in memory, and is saved on the way out."""
-        if not self.stop_signal:
-            self.stop_signal = number
-            os.write(2, os.fsencode(f"\nStopping. Run the same command to resume {self.path}.\n"))
+        """The first signal waits for the iteration's end, and a second does not."""
+        if self.stop_signal:
             sys.exit(128 + number)
-
-    def remember(self) -> None:
-        state = {
-            "weights": dict(self.agent.state_dict()),
-            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
-        }
-        notes = {"identity": self.identity, "run_id": self.wandb_id, "rows": list(self.rows)}
-        self.checkpoint = copy.deepcopy(state) | notes
+        self.stop_signal = number
+        os.write(2, os.fsencode(f"\nStopping after this iteration. To go on, use --resume {self.path}\n"))
 
     def save(self) -> None:
-        if not self.is_finished:
-            save_torch(self.path / "checkpoint.pt", "checkpoint", self.checkpoint)
-            self.saved_at = time.monotonic()
+        checkpoint = {
+            "weights": dict(self.agent.state_dict()),
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "identity": self.identity,
+            "run_id": self.wandb_id,
+            "rows": self.rows,
+        }
+        save_torch(self.path / "checkpoint.pt", "checkpoint", checkpoint)
+        self.saved_at = time.monotonic()
 
     def write_metrics(self) -> None:
         self.columns = list(dict.fromkeys(name for row in self.rows for name in row))
@@ -886,16 +830,16 @@ class Run:
         row = row | {"charts/SPS": row["global_step"] / seconds, "seconds": seconds}
         row = {name: rounded(value) for name, value in row.items()}
         self.rows.append(row)
-        self.remember()
-        if self.stop_signal:  # Python drops an exit that is raised inside a finaliser
-            sys.exit(128 + self.stop_signal)
-        if time.monotonic() - self.saved_at > CHECKPOINT_SECONDS:
-            self.save()
         if self.iteration == 1 or row.keys() - self.columns:
             self.write_metrics()
         else:
             files.append_line(self.path / "metrics.csv", files.csv_line(map(row.get, self.columns)))
         self.show({name: value for name, value in row.items() if value is not None}, video)
+        if self.stop_signal:
+            self.save()
+            sys.exit(128 + self.stop_signal)
+        if time.monotonic() - self.saved_at > CHECKPOINT_SECONDS:
+            self.save()
 
     def show(self, row: dict[str, Any], video: Path | None) -> None:
         if "charts/episodic_return" in row:
@@ -910,16 +854,17 @@ class Run:
         if self.wandb:
             self.wandb.log(row)
 
-    def finish(self) -> None:
-        path = self.path / "agent.pt"
+    def finish(self, anchors: Tensor | None) -> None:
+        self.agent.cpu()  # where a reader checks the probe, which a GPU's coarser products would spoil
+        refresh_anchors(self.agent, None if anchors is None else anchors.cpu())
         score = self.rows[-1]["eval/score"]
-        content = agent_file(self.agent.cpu(), self.args, self.config(), self.identity["anchors"])
+        content = agent_file(self.agent, self.args, self.config(), self.identity["anchors"])
         content["setup"] = self.setup.stored(self.path)
-        save_torch(path, "agent", content | {"identity": self.identity, "run_id": self.wandb_id, "score": score})
+        content["continuous"] = envs.is_continuous(self.sight.actions)
+        content |= {"identity": self.identity, "run_id": self.wandb_id, "score": score}
+        save_torch(self.path / "agent.pt", "agent", content)
         self.score = score
         (self.path / "checkpoint.pt").unlink()
-        if self.wandb:
-            self.wandb.log_artifact(str(path), name=f"agent-{self.wandb_id}", type="model")
 
 
 def rounded(value: Any) -> Any:
@@ -934,7 +879,6 @@ def recorded_flags(args: Args) -> dict[str, Any]:
 
 def agent_file(agent: Agent, args: Args, settings: dict[str, Any], anchor_set: str | None) -> dict[str, Any]:
     content = describe_agent(agent, make_setup(args))
-    content["continuous"] = envs.is_continuous(action_space(args))
     for half in ("encoder", "controller"):
         content[half] |= {"script": SCRIPT.stem, "seed": args.seed, "settings": settings}
     anchors = {"id": anchor_set, "count": args.num_anchors, "decorrelate": args.decorrelate}
@@ -975,8 +919,7 @@ def describe(layer: nn.Module) -> dict[str, Any]:
     if kind is nn.Sequential:
         parts = {name: describe(part) for name, part in layer._modules.items() if part is not None}
         return {"type": "Sequential", "layers": parts}
-    is_ours = kind.__name__ in ("Graph", "Profiles")  # stitch_eval.py defines these
-    if not is_ours and kind is not getattr(nn, kind.__name__, None):
+    if kind is not getattr(nn, kind.__name__, None):
         return {"type": f"script.{kind.__name__}"}
 
     def plain(value: Any) -> Any:
@@ -989,11 +932,11 @@ def describe(layer: nn.Module) -> dict[str, Any]:
 
 def describe_agent(agent: Agent, setup: envs.Setup) -> dict[str, Any]:
     """All that another script needs to rebuild an agent, and to check that it has."""
-    inputs = {name: getattr(agent.encoder, name) for name in ("per_frame", "scale", "motion")}
+    inputs = {"per_frame": False, "scale": agent.encoder.scale, "motion": 1}
     probe = np.random.default_rng(0).integers(256, size=(2, *setup.shape), dtype=np.uint8)
     return {
         "encoder": inputs | {"layers": describe(agent.encoder.layers)},
-        "bridge": describe(agent.bridge),
+        "bridge": describe(nn.Sequential()),
         "controller": {name: describe(part) for name, part in agent.controller.named_children()},
         "weights": dict(agent.state_dict()),
         "probe": {"observations": torch.from_numpy(probe), "logits": torch.from_numpy(agent.policy(probe))},
@@ -1007,11 +950,6 @@ def hash_tensors(tensors: Iterable[Tensor]) -> str:
     return envs.fingerprint(content.hexdigest())
 
 
-def agent_path(name: str | os.PathLike[str]) -> Path:
-    path = Path(name).expanduser()
-    return path / "agent.pt" if path.is_dir() else path
-
-
 def load_torch(path: Path, kind: str) -> dict[str, Any]:
     """An agent or a checkpoint."""
     with files.reading(path, kind):
@@ -1022,25 +960,12 @@ def load_torch(path: Path, kind: str) -> dict[str, Any]:
             raise Refusal(f"{path} is of kind {content['kind']!r}, not {kind!r}: name the {kind} file instead")
         if content["format_version"] > FORMAT_VERSION:
             raise Refusal(f"{path} has format {content['format_version']}, newer than this release reads: upgrade")
-        return upgrade(content)
-
-
-def upgrade(content: dict[str, Any]) -> dict[str, Any]:
-    """Fill in what an earlier release did not store, and drop what it stored to no purpose."""
-    if content.get("anchors"):
-        content["anchors"].setdefault("decorrelate", False)
-    content.setdefault("continuous", False)
-    identity = content.get("identity", {})
-    if identity.pop("layers", None):
-        identity.setdefault("decorrelate", False)
-        identity.update(init_from=None, freeze=None, off_road_cost=0.0)
-        identity["visual"] = envs.Setup(identity.get("env_id", "CarRacing"), identity["visual"]).content
-    return content
+        return content
 
 
 def visual_of_start(args: Args) -> str:
     """The visual that --init-from was trained under."""
-    path = agent_path(str(args.init_from))
+    path = files.agent_path(str(args.init_from))
     theirs = envs.Setup.from_stored(load_torch(path, "agent")["setup"], path.parent)
     if theirs.suite is not make_setup(args).suite:
         raise Refusal(f"{args.init_from} plays {theirs.env_id}: start from it with {theirs.suite.trainer}")
@@ -1049,7 +974,9 @@ def visual_of_start(args: Args) -> str:
 
 def load_start(agent: Agent, args: Args, setup: envs.Setup) -> str:
     """Take the weights of --init-from, and return their hash. For other actions, the agent keeps its new actor."""
-    path = agent_path(str(args.init_from))
+    path = files.agent_path(str(args.init_from))
+    if args.resume and not path.exists():  # the checkpoint has all that the run took from it
+        return stored_identity(Path(str(args.run_dir)).expanduser())["init_from"]
     file = load_torch(path, "agent")
     theirs = envs.Setup.from_stored(file["setup"], path.parent)
     ours = describe_agent(agent, setup)
@@ -1080,8 +1007,6 @@ def load_anchors(agent: Agent, args: Args, setup: envs.Setup) -> tuple[Tensor, s
     frames = anchor_set.frames(setup)[: args.num_anchors]
     if len(frames) < args.num_anchors:
         raise Refusal(f"{args.anchors} holds {len(frames):,} anchors: collect more, or lower --num-anchors")
-    if agent.encoder.per_frame:
-        frames = frames[:, -1:]
     return torch.tensor(frames, device=agent.device), anchor_set.id
 
 
@@ -1091,14 +1016,15 @@ def check_memory(args: Args, setup: envs.Setup, agent: Agent) -> None:
     num_anchors = args.num_anchors if args.head == "relative" else 0
     needs = {
         "--num-steps": observation * batch_size,
-        "--num-envs": args.num_envs * (20 * observation + 750 * args.size**2),  # CarRacing keeps a map of its track
+        "--num-envs": args.num_envs * (20 * observation + 2**24),  # each has a process
         "the minibatch": 16 * observation * batch_size // args.num_minibatches,  # as floats, with its activations
         "--num-anchors": 16 * observation * num_anchors + 16 * args.decorrelate * num_anchors**2,
-        "--size": 12 * sum(weight.nbytes for weight in agent.parameters()),  # with optimisers and checkpoints
+        "--size": 8 * sum(weight.nbytes for weight in agent.parameters()),  # with optimisers and a checkpoint
     }
-    if sum(needs.values()) > MAX_MEMORY:
+    if sum(needs.values()) > envs.usable_memory():
         largest = max(needs, key=lambda name: needs[name])
-        raise Refusal(f"this run would take over {MAX_MEMORY >> 30} GiB, the limit: lower {largest}")
+        sizes = f"about {sum(needs.values()) / 2**30:,.0f} GiB of memory, and there are {envs.usable_memory() >> 30}"
+        raise Refusal(f"this run would take {sizes}: lower {largest}")
 
 
 def start_wandb(args: Args, name: str, run_id: str | None = None) -> Any:
@@ -1144,71 +1070,80 @@ def whole_number(flag: str, word: str) -> str:
     return word
 
 
-def list_items(flag: str, word: str, of_numbers: bool) -> list[str]:
-    """`wandb agent` sends a list as the one word ['a', 'b'], and people type a,b."""
-    if os.path.exists(word) or ("=" in word and not word.startswith("[")):
-        return [word]
-    if of_numbers and re.fullmatch(r"\d{1,3}(,\d{3})+", word):
-        raise Refusal(f"{flag} {word} could be one number or several: leave out the commas, or use spaces")
-    items = [item.strip(" '\"") for item in word.strip("[]").split(",")]
-    return [item for item in items if item]
-
-
-def respell(flag: str, words: list[str], hint: Any) -> list[str]:
-    """A flag and its words, from what people type and `wandb agent` sends to what tyro takes."""
-    types = [hint, *get_args(hint)]
-    choices = [choice for one in types if get_origin(one) is Literal for choice in get_args(one)]
-    if bool in types:
-        choices += [True, False]
-    spellings = {str(choice).lower(): str(choice) for choice in choices}
-    if get_origin(hint) is list:
-        words = [item for word in words for item in list_items(flag, word, of_numbers=int in types)]
-    if int in types:
-        words = [whole_number(flag, word) for word in words]
-    words = [word if word in choices else spellings.get(word.lower(), word) for word in words]
-    if hint is bool and words == ["True"]:
-        return [flag]
-    if hint is bool and words == ["False"]:
-        return [flag.replace("--", "--no-", 1)]
-    return [flag, *words]
-
-
-def parse_flags(kind: Any, argv: list[str], description: str | None, defaults: dict[str, Any] | None = None) -> Any:
-    """A dataclass of flags. A list that is given twice has the items of both."""
-    hints = {f"--{name.replace('_', '-')}": hint for name, hint in get_type_hints(kind).items()}
-    positional: list[str] = []
-    given: dict[str, list[str]] = {}
-    words = positional
+def respelled(argv: list[str]) -> list[str]:
+    """From what people type and `wandb agent` sends to what tyro takes."""
+    hints = {f"--{name.replace('_', '-')}": hint for name, hint in get_type_hints(Args).items()}
+    words: list[str] = []
+    flag = ""
     for word in argv:
-        if not word.startswith("--"):
-            words.append(word)
-            continue
-        flag, equals, value = word.partition("=")
-        flag = flag.replace("_", "-")
-        earlier = given.pop(flag, [])
-        words = given[flag] = earlier if get_origin(hints.get(flag)) is list else []
-        if equals:
-            words.append(value)
-    respelled = [word for flag, words in given.items() for word in respell(flag, words, hints.get(flag))]
-    default = kind(**defaults) if defaults else tyro.MISSING_NONPROP
-    return tyro.cli(kind, args=positional + respelled, default=default, description=description)
+        if word.startswith("--"):
+            flag, equals, word = word.partition("=")
+            flag = flag.replace("_", "-")
+            words.append(flag)
+            if not equals:
+                continue
+        kinds = [hints.get(flag), *get_args(hints.get(flag))]
+        if kinds == [bool] and word.lower() == "false":
+            words[-1] = flag.replace("--", "--no-", 1)
+        elif int in kinds:
+            words.append(whole_number(flag, word))
+        elif not (kinds == [bool] and word.lower() == "true"):
+            choices = [str(choice) for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+            words.append(next((choice for choice in choices if choice.lower() == word.lower()), word))
+    return words
+
+
+def parse_flags(argv: list[str], defaults: dict[str, Any]) -> Args:
+    return tyro.cli(Args, args=respelled(argv), default=Args(**defaults), description=__doc__)
+
+
+def flags_of_run(typed: Args) -> dict[str, Any]:
+    """The flags that the run in --resume began with."""
+    folder = Path(str(typed.resume)).expanduser()
+    folder = folder.parent if folder.is_file() else folder
+    if typed.run_dir and Path(typed.run_dir).expanduser().resolve() != folder.resolve():
+        raise Refusal(f"--resume names {folder}, and --run-dir another folder: leave out --run-dir")
+    identity = stored_identity(folder)
+    if identity["script"] != SCRIPT.stem:
+        raise Refusal(f"{folder} holds a run of {identity['script']}.py: resume it with that script")
+    try:
+        flags = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError):
+        raise Refusal(f"{folder} has no readable config.json: give the run's own flags, with --run-dir") from None
+    flags |= {name: value for name, value in identity.items() if name not in ("visual", "anchors", "init_from")}
+    flags |= {"visual": files.from_hint(flags["visual"], folder), "run_dir": str(folder), "carry_on": False}
+    return {one.name: flags[one.name] for one in fields(Args) if one.name in flags}
+
+
+def stored_identity(folder: Path) -> dict[str, Any]:
+    for kind in ("agent", "checkpoint"):
+        path = folder / f"{kind}.pt"
+        if path.exists() and (identity := load_torch(path, kind).get("identity")):
+            return identity
+    raise Refusal(f"there is no run to resume in {folder}: name a folder that a trainer has written")
 
 
 def check_ranges(args: Args) -> None:
     for name, (low, high) in RANGES.items():
-        value = getattr(args, name, None)
+        value = getattr(args, name)
         if value is not None and not low <= value <= high:
             raise Refusal(f"--{name.replace('_', '-')} is {value:,}: use {low:,} to {high:,}")
 
 
 def parse_args(argv: list[str]) -> Args:
-    args = parse_flags(Args, argv, __doc__)
+    typed = parse_flags(argv, {})
+    defaults = flags_of_run(typed) if typed.resume else {}
+    args = parse_flags(argv, defaults)
+    if not args.env_id:
+        raise Refusal("name an env with --env-id, or a run with --resume")
     envs.import_named(args.env_id)
     suite, _ = find_suite(args.env_id)
     if suite is not GYM:
-        raise Refusal(f"{args.env_id} has a trainer of its own: use {suite.trainer}")
-    if args.init_from:
-        args = parse_flags(Args, argv, __doc__, {"env_id": args.env_id, "visual": visual_of_start(args)})
+        raise Refusal(f"{args.env_id} has a trainer of its own: use {envs.command(suite.trainer)}")
+    if not args.resume:
+        defaults = {"visual": visual_of_start(args)} if args.init_from else {}
+        defaults |= envs.own_stack(make_setup(parse_flags(argv, defaults)))
+        args = parse_flags(argv, defaults)
     check_ranges(args)
     for name, spelling in asdict(make_setup(args)).items():
         if hasattr(args, name):
@@ -1222,7 +1157,7 @@ def parse_args(argv: list[str]) -> Args:
     if args.total_timesteps < batch_size:
         raise Refusal(f"--total-timesteps is less than one batch: use at least {batch_size:,}")
     if args.head == "relative" and not args.anchors:
-        raise Refusal("a relative head needs --anchors: make them with collect_anchors.py")
+        raise Refusal(f"a relative head needs --anchors: make them with {envs.command('collect_anchors.py')}")
     if args.head == "absolute" and args.anchors:
         raise Refusal("--anchors are for a relative head: add --head relative, or leave them out")
     return args
@@ -1230,22 +1165,28 @@ def parse_args(argv: list[str]) -> Args:
 
 def pick_device(name: str) -> torch.device:
     name = name.lower()
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
         raise Refusal(f"unknown device {name!r}: use cpu, cuda, cuda:N or auto")
+    device = torch.device(name.replace("auto", "cuda" if torch.cuda.is_available() else "cpu"))
     try:
-        torch.ones(1, device=name).sum().item()  # an old driver or an old card fails only once it has work to do
+        torch.ones(1, device=device).sum().item()  # an old driver or an old card fails only once it has work to do
     except (RuntimeError, AssertionError) as error:
-        raise Refusal(f"the device {name} cannot be used ({str(error).splitlines()[0]}): choose cpu") from None
-    return torch.device(name)
+        cause = f"the device {device} cannot be used ({str(error).splitlines()[0]})"
+        if name != "auto":
+            raise Refusal(f"{cause}: install a torch that is built for it, or choose cpu") from None
+        print(f"Using the CPU, since {cause}.", file=sys.stderr)
+        return torch.device("cpu")
+    return device
 
 
 def run_command(command: Callable[[], object]) -> None:
     """End with one line for what the user can mend, and with a traceback for anything else."""
     try:
         command()
-    except Refusal as error:
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`
+        os._exit(141)
+    except (Refusal, PermissionError) as error:
         sys.exit(f"error: {' '.join(str(error).splitlines())}")
     except (torch.OutOfMemoryError, MemoryError) as error:
         sys.exit(f"error: out of memory ({str(error).partition('. ')[0]}): free some, or choose another --device")

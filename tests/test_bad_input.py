@@ -14,9 +14,10 @@ import collect_anchors
 import envs
 import ppo_atari
 import ppo_carracing
+import ppo_gym
 import stitch_eval
 
-SCRIPTS = (ppo_carracing, ppo_atari, collect_anchors, stitch_eval)
+SCRIPTS = (ppo_carracing, ppo_atari, ppo_gym, collect_anchors, stitch_eval)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +28,7 @@ SCRIPTS = (ppo_carracing, ppo_atari, collect_anchors, stitch_eval)
         (ppo_carracing, "--num-minibatches 7", "does not divide"),
         (ppo_carracing, "--total-timesteps 10", "at least 1,024"),
         (ppo_carracing, "--anchors a.npz", "add --head relative"),
-        (ppo_carracing, "--size 256 --frame-stack 16 --num-envs 1024 --num-steps 4", "16 GiB"),
+        (ppo_carracing, "--size 256 --frame-stack 16 --num-envs 1024 --num-steps 4e3 --total-timesteps 1e9", "GiB"),
         (ppo_carracing, "--device cuda:99", "choose cpu"),
         (ppo_carracing, "--head relative", "needs --anchors"),
         (ppo_carracing, "--head relative --anchors nowhere.npz", "no anchor file at nowhere.npz"),
@@ -36,7 +37,9 @@ SCRIPTS = (ppo_carracing, ppo_atari, collect_anchors, stitch_eval)
         (ppo_carracing, "--gamma nan", "use 0 to 1"),
         (ppo_carracing, "--size 1e5", "16 to 256"),
         (ppo_carracing, "--size 16", "change --size"),
-        (ppo_carracing, "--num-envs 1000 --num-steps 6e4 --total-timesteps 1e9", "16 GiB"),
+        (ppo_carracing, "--num-envs 1000 --num-steps 6e4 --total-timesteps 1e9 --size 256", "GiB of memory"),
+        (ppo_carracing, "--resume nowhere", "no run to resume in nowhere"),
+        (ppo_gym, "--seed 2", "--env-id"),
         (ppo_carracing, "--head relative --anchors .", "is a folder"),
         (ppo_atari, "--env-id Pang", "PongNoFrameskip-v4"),
         (ppo_atari, "--visual no/such/folder", "no/such/folder"),
@@ -79,6 +82,21 @@ def test_a_refusal_is_one_line_on_stderr_with_a_failing_status():
     out, err = process.communicate()
     assert (process.returncode, out, err.count("\n")) == (1, "", 1)
     assert "--num-envs" in err
+
+
+def test_a_run_is_refused_only_for_the_memory_that_this_machine_lacks(monkeypatch):
+    flags = (*TINY, "--num-steps", 512, "--total-timesteps", 1024, "--size", 256)
+    monkeypatch.setattr(envs, "usable_memory", lambda: 2**30)
+    assert "there are 1: lower the minibatch" in refusal(ppo_carracing, *flags)
+    monkeypatch.setattr(envs, "usable_memory", lambda: 2**40)
+    args = ppo_carracing.parse_args(["--num-envs", "1024", "--num-steps", "2048", "--total-timesteps", "1e8"])
+    ppo_carracing.check_memory(args, ppo_carracing.make_setup(args), ppo_carracing.make_agent(args, 5))
+
+
+def test_output_that_nobody_reads_ends_with_no_traceback(tiny):
+    process = start("stitch_eval.py", "--controllers", tiny / "red", "--episodes", 1, "--max-steps", 2)
+    process.stdout.close()
+    assert (process.stderr.read(), process.wait()) == ("", 141)
 
 
 def test_a_list_that_is_given_twice_has_the_items_of_both():
@@ -156,7 +174,7 @@ def test_pickled_code_is_refused_and_never_runs(tiny):
 
 
 def test_a_file_past_the_size_limit_is_refused_unopened(monkeypatch):
-    monkeypatch.setattr(envs.files, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(envs.files, "MAX_FILE_BYTES", 2**20)
     with zipfile.ZipFile("large.pt", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("large/data.pkl", bytes(2**21))
     assert "the limit" in as_agent("large.pt")

@@ -22,7 +22,7 @@ class Residual(nn.Module):
 
 
 def make_encoder("""
-LAST = "nn.Conv2d(32, 32, 3)"
+LAST = "orthogonal(nn.Conv2d(32, 32, 3))"
 WITH_RESIDUAL = {"\ndef make_encoder(": RESIDUAL, LAST: f"Residual(32), {LAST}"}
 TANH = {"self.layers(features.flatten(1))": "self.layers(features.flatten(1).tanh())"}  # invisible in the layers
 ATTENTION = "nn.TransformerEncoderLayer(9, 3, 16, batch_first=True, activation={})"
@@ -59,8 +59,8 @@ def test_torchs_transformers_need_no_script(tiny, layers):
 
 def test_an_auxiliary_head_learns_and_is_left_out_of_a_stitch(tiny):
     edits = {
-        "    initialise(agent, args)\n": "    agent.projector = nn.Linear(width, 4)\n    initialise(agent, args)\n",
-        "    figures = {\n": "    loss = loss + agent.projector(agent.encode(mb.obs)).mean()\n    figures = {\n",
+        "    return agent.eval()": "    agent.projector = orthogonal(nn.Linear(width, 4))\n    return agent.eval()",
+        "    figures = {\n": "    loss = loss + agent.projector(agent.encoder(mb.obs)).mean()\n    figures = {\n",
     }
     train_a_copy(edits)
     assert weights("mine")["projector.bias"].any()
@@ -68,11 +68,16 @@ def test_an_auxiliary_head_learns_and_is_left_out_of_a_stitch(tiny):
 
 
 @pytest.mark.parametrize("layer", ["nn.Dropout(0.5)", "nn.BatchNorm2d(32)"])
-def test_dropout_and_batch_norm_act_in_learning_but_give_ppo_nothing_to_clip(tiny, layer):
+def test_dropout_and_batch_norm_act_in_learning_but_give_ppo_nothing_to_clip(tiny, layer, monkeypatch):
     # A decisive actor, or no noise could move a ratio that far.
-    script = edited("ppo_carracing.py", {LAST: f"{LAST}, {layer}", "actor: 0.01": "actor: 3.0"})
+    script = edited("ppo_carracing.py", {LAST: f"{LAST}, {layer}", "gain=0.01": "gain=3.0"})
     call(script, *TINY, "--learning-rate", 0, "--run-dir", "still")
     assert [float(row["losses/clipfrac"]) for row in rows("still/metrics.csv")] == [0, 0]
+
+    with monkeypatch.context() as patch:  # compiled code draws other masks than eager code does
+        patch.setattr(torch, "compile", lambda function, **_: function if function is script.act else None)
+        call(script, *TINY, "--learning-rate", 0, "--compile", "--run-dir", "compiled")
+    assert [float(row["losses/clipfrac"]) for row in rows("compiled/metrics.csv")] == [0, 0]
 
     call(script, *TINY, "--run-dir", "mine")
     never_on = edited(Path("mine.py").resolve(), {"agent.train()": "agent.eval()"}, "off.py")
@@ -111,6 +116,7 @@ def test_a_copy_adds_flags_to_its_args():
     assert json.loads(Path("mine/config.json").read_text())["widths"] == [1, 2]
     assert isinstance(stitch_eval.load_agent("mine").network.encoder.layers[5], torch.nn.GELU)
     assert "differs in activation, widths" in refusal(stitch_eval.load_script("mine.py"), *TINY, "--run-dir", "mine")
+    call(stitch_eval.load_script("mine.py"), "--resume", "mine")
 
 
 @pytest.mark.parametrize(
@@ -147,3 +153,13 @@ def test_a_copy_whose_head_cannot_decorrelate_still_drives_a_decorrelated_contro
     call(stitch_eval, *pair, *BRIEF, "--script", "mine.py", "--save-agent", "joined")
     # Loading uses the stock head, and refuses an agent whose saved logits it does not reproduce.
     assert stitch_eval.load_agent("joined").network.head.decorrelate
+
+
+def test_a_copy_of_ppo_gym_with_layers_of_its_own_is_stitched_and_saved(game):
+    script = edited("ppo_gym.py", WITH_RESIDUAL)
+    call(script, *TINY, "--env-id", "my_game:Catch-v0", "--run-dir", "mine")
+    flags = ("--controllers", "mine", "--script", "mine.py", *BRIEF)
+    call(stitch_eval, *flags, "--encoders", "untrained:inverted", "--num-anchors", 40, "--save-agent", "joined")
+    call(stitch_eval, *flags, "--controllers", "joined")
+    first, second = rows("scores.csv")
+    assert first["ending"] == second["ending"]

@@ -56,25 +56,26 @@ def test_the_compiled_path_learns_what_the_eager_one_does_and_draws_fresh_action
 
     act = compiled(ppo.act)
     with torch.no_grad():
-        draws = {tuple(act(agent, batch[0], agent.encode(batch[0]))[0].tolist()) for _ in range(5)}
+        draws = {tuple(act(agent, batch[0], agent.encoder(batch[0]))[0].tolist()) for _ in range(5)}
     assert len(draws) == 5
 
 
 def test_every_script_keeps_its_tensors_in_place_on_a_pretend_gpu():
     out = finish(start("tests/pretend_gpu.py"))
-    assert out.count("Training") == out.count("on gpu:0.\nstep") >= 5
+    assert out.count("Training") == out.count("on gpu:0.\nThe agent sees") >= 5
     assert "collected on gpu:0" in out
     assert "Playing on gpu:0" in out
 
 
-def test_a_gpu_that_cannot_work_is_an_error_that_says_why(monkeypatch):
+def test_a_gpu_that_cannot_work_is_an_error_if_it_is_named_and_else_passed_over(monkeypatch, capsys):
     def too_old(*_, device):
         raise RuntimeError("CUDA error: no kernel image is available\nFor debugging, consider more")
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch, "ones", too_old)
-    for device in ("auto", "cuda"):
-        assert "no kernel image is available): choose cpu" in refusal(ppo, *TINY, "--device", device)
+    assert "no kernel image is available): install" in refusal(ppo, *TINY, "--device", "cuda")
+    assert ppo.pick_device("auto").type == "cpu"
+    assert "no kernel image" in capsys.readouterr().err
 
 
 def test_a_gpu_that_is_full_is_not_a_damaged_agent(monkeypatch):
@@ -86,11 +87,20 @@ def test_a_gpu_that_is_full_is_not_a_damaged_agent(monkeypatch):
 
 
 @needs_gpu
-def test_an_agent_trained_on_the_gpu_plays_on_the_cpu(tiny):
-    relative = ("--head", "relative", "--anchors", tiny / "anchors.npz", "--num-anchors", 16)
+@pytest.mark.parametrize("flags", [(), ("--decorrelate",), ("--decorrelate", "--compile")])
+def test_an_agent_trained_on_the_gpu_plays_on_the_cpu(tiny, flags):
+    relative = ("--head", "relative", "--anchors", tiny / "anchors.npz", "--num-anchors", 16, *flags)
     call(ppo, *TINY, *relative, "--device", "cuda", "--run-dir", "run")
     call(stitch_eval, "--encoders", "run", "--controllers", "run", "--episodes", 1, "--device", "cpu")
     assert rows("scores.csv")[0]["method"] == "end_to_end"
+
+
+@needs_gpu
+def test_an_agent_has_one_hash_on_either_device():
+    for device in ("cpu", "cuda"):
+        agents = sorted(PRETRAINED.iterdir())
+        call(stitch_eval, "--controllers", *agents, "--episodes", 0, "--device", device, "--out", f"{device}.csv")
+    assert [row["agent_hash"] for row in rows("cpu.csv")] == [row["agent_hash"] for row in rows("cuda.csv")]
 
 
 @needs_gpu

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from conftest import BRIEF, ROOT, TINY, call, edited, finish, refusal, rows, start, weights
+from conftest import BRIEF, ROOT, TINY, call, edited, finish, forget_game, refusal, rows, start, weights, write_game
 from scipy.stats import norm
 
 import collect_anchors
@@ -23,25 +23,7 @@ CONTINUOUS = ("--env-id", "my_game:CatchContinuous-v0", *QUICK)
 FEW = ("--num-anchors", 60, *BRIEF)
 
 
-@pytest.fixture(autouse=True)
-def game(in_an_empty_folder):
-    """The example as my_game.py, which no earlier test has imported."""
-    write_game()
-    yield
-    forget_game()
-
-
-def write_game(old="", new=""):
-    source = (ROOT / "examples/catch.py").read_text()
-    assert old in source
-    Path("my_game.py").write_text(source.replace(old, new))
-    forget_game()
-
-
-def forget_game():
-    sys.modules.pop("my_game", None)
-    for name in ("Catch-v0", "CatchContinuous-v0", "Dial-v0"):
-        gym.registry.pop(name, None)
+pytestmark = pytest.mark.usefixtures("game")
 
 
 def mean_score(path="scores.csv", **where):
@@ -131,18 +113,12 @@ def test_a_copied_trainer_may_register_the_env_itself_and_workers_change_nothing
 def test_a_resumed_run_keeps_its_unit_of_reward(monkeypatch):
     flags = (*CONTINUOUS, "--task", "speed=2", "--total-timesteps", 48, "--run-dir", "run")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(ppo_gym, "CHECKPOINT_SECONDS", 0)
         patch.setattr(ppo_gym, "evaluate", lambda *_: sys.exit(1))
         call(ppo_gym, *flags)
     call(ppo_gym, *flags)  # its one rollout of 8 steps is too short to meet a reward
     assert [float(row["charts/reward_unit"]) for row in rows("run/metrics.csv")] == [0, 0.2, 0.2]
     assert not weights("run")["controller.actor.weight"][1].any()
-
-
-def test_an_edited_env_is_another_run():
-    flags = [str(word) for word in ("--env-id", "my_game:Catch-v0", *TINY, "--run-dir", "run")]
-    call(ppo_gym, *flags)
-    write_game("<= 5", "<= 3.5")
-    assert "other code" in start("ppo_gym.py", *flags).communicate()[1]
 
 
 def test_continuous_agents_stitch_by_every_method_across_looks_and_tasks():
@@ -206,20 +182,18 @@ def test_an_env_that_does_not_repeat_is_stitched_only_without_replays():
 
 
 def test_an_error_in_a_worker_shows_the_envs_own_traceback():
-    fault = "self.height = 0 if 'torch' in __import__('sys').modules else self.no_such_thing"  # workers have no torch
+    fault = "self.height = self.no_such_thing"
     write_game("self.height = 0", fault)
     with pytest.raises(RuntimeError, match=r'(?s)my_game.py", line \d+, in reset.*no_such_thing'):
         call(ppo_gym, *CATCH, "--num-workers", 2)
 
 
 def test_every_env_is_closed():
-    counted = """    opened = 0
-
-    def close(self):
-        Catch.opened -= 1
+    counted = """    def close(self):
+        print("closed", file=open("log", "a"))
 
     def __new__(cls, **_):
-        Catch.opened += 1
+        print("opened", file=open("log", "a"))
         return super().__new__(cls)
 
     def draw("""
@@ -228,14 +202,15 @@ def test_every_env_is_closed():
     call(ppo_gym, *CATCH, "--run-dir", "night", "--visual", "theme=night")
     pair = ("--encoders", "night", "--controllers", "day")
     call(stitch_eval, *pair, "--methods", "ridge", "unpaired", "--video", "a.gif", *FEW)
-    assert sys.modules["my_game"].Catch.opened == 0
+    log = Path("log").read_text()
+    assert log.count("opened") == log.count("closed") > 0
 
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (("--env-id", "pong"), "use ppo_atari.py"),
-        (("--env-id", "CarRacing-v3"), "use ppo_carracing.py"),
+        (("--env-id", "pong"), "use python ppo_atari.py"),
+        (("--env-id", "CarRacing-v3"), "use python ppo_carracing.py"),
         (("--env-id", "Catch-v0"), "module:Id"),
         (("--env-id", "my_gmae:Catch-v0"), "no module 'my_gmae'"),
         ((*CATCH, "--visual", "them=night"), "takes no keyword 'them'"),

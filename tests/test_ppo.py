@@ -100,7 +100,7 @@ def test_profiles_are_each_maps_row_sums_and_then_its_column_sums(layout):
 
 
 def test_the_atari_encoder_magnifies_the_change_between_frames():
-    encoder = ppo.Encoder(torch.nn.Sequential(torch.nn.Flatten()), False, [10.0] * 3, scale=2.0, motion=8)
+    encoder = ppo_atari.Encoder(torch.nn.Sequential(torch.nn.Flatten()), False, [10.0] * 3, scale=2.0, motion=8)
     older, newest = [12, 10, 0], [10, 10, 255]
     seen = encoder(torch.tensor([older, newest], dtype=torch.uint8).view(1, 2, 1, 1, 3))
     assert seen.flatten().tolist() == [8, 0, (255 - 8 * 255 - 10) / 2, 0, 0, 122.5]
@@ -126,7 +126,7 @@ def test_ppo_learns_to_drive():
 
 def similarities(latents, anchors, decorrelate=False):
     head = ppo.RelativeHead(*anchors.shape, decorrelate)
-    head.anchors = anchors
+    head.load_state_dict({"anchors": anchors})
     return head(latents)
 
 
@@ -138,7 +138,6 @@ class TestRelativeHead:
         for change in (
             lambda: ppo.refresh_anchors(agent, frames),
             lambda: agent.head.load_state_dict({"anchors": torch.randn(8, 288)}),
-            lambda: setattr(agent.head, "anchors", torch.randn(12, 288)),
         ):
             change()
             expected = agent.head(latents, agent.head.anchors)
@@ -250,6 +249,7 @@ def test_a_run_writes_its_files(tmp_path):
         "config.json",
         "metrics.csv",
         script.name,
+        "seen.png",
         "videos/16.gif",
         "videos/32.gif",
     }
@@ -308,7 +308,7 @@ def test_under_rollout_the_anchors_latents_hold_through_an_update_and_then_catch
     ppo.update(agent, ppo.make_optimizers(agent, args), args, batch, anchors, loss)
     assert held == [True] * 12
     assert not torch.allclose(agent.head.anchors, before, atol=1e-3)
-    assert torch.allclose(agent.head.anchors, agent.encode(anchors)[:, -1], atol=1e-5)
+    assert torch.allclose(agent.head.anchors, agent.encoder(anchors)[:, -1], atol=1e-5)
 
 
 def test_learning_sees_scaled_and_clipped_rewards_and_the_score_stays_raw():

@@ -1,13 +1,14 @@
 """A stored run, score or anchor set is reused only if everything that made it is the same."""
 
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
-from conftest import BRIEF, PRETRAINED, TINY, call, edited, pair, refusal, rows
+from conftest import BRIEF, PRETRAINED, TINY, call, edited, forget_game, pair, refusal, rows
 
 import collect_anchors
 import envs
@@ -40,12 +41,28 @@ class TestRuns:
         self.train({"return self.actor(hidden)": "return -self.actor(hidden)"})
         assert runs() == 3
 
-    def test_a_module_beside_the_script_counts_as_its_code(self):
-        for bonus in (1, 2):
-            Path("my_terms.py").write_text(f"BONUS = {bonus}")
-            envs.files.fingerprints.module_code.cache_clear()  # as in a new process
-            self.train({"import envs\n": "import envs\nimport my_terms\n"})
-        assert runs() == 2
+    @pytest.mark.parametrize(
+        ("line", "file"),
+        [
+            ("from mylib import losses", "mylib/losses.py"),
+            ("import mylib.losses", "mylib/terms.py"),
+            ("def later():\n    from mylib.losses import terms", "mylib/terms.py"),
+            ("__import__('mylib.' + 'terms')", "mylib/terms.py"),
+            ("Path('weights.txt').read_text()", "weights.txt"),
+        ],
+    )
+    def test_each_file_of_the_users_that_the_script_uses_counts_and_no_other(self, line, file, game):
+        Path("mylib").mkdir()
+        Path("mylib/losses.py").write_text("from . import terms\n")
+        for name in ("mylib/terms.py", "mylib/unused.py", "weights.txt"):
+            Path(name).touch()
+        for edit, count in ((None, 1), ("mylib/unused.py", 1), (file, 2)):
+            if edit:
+                Path(edit).write_text(Path(edit).read_text() + "BONUS = 2\n")
+            forget_game()
+            sys.modules.pop("mylib", None)
+            self.train({"# ---- PPO ----": line})
+            assert runs() == count
 
     def test_a_named_folder_refuses_other_code_until_told_to_carry_on(self, capsys):
         self.train({}, "--run-dir", "run")
@@ -70,8 +87,10 @@ class TestRuns:
         car, pong = envs.Setup("CarRacing", "green"), envs.Setup("Pong", "plain")
         before = car.code, pong.code
         Path("copy/carracing/race.py").write_text(Path("copy/carracing/race.py").read_text().replace("-100.0", "-50.0"))
-        envs.files.fingerprints.module_code.cache_clear()  # as in a new process
         assert car.code != before[0]
+        assert pong.code == before[1]
+        for name in ("lanes", "vector", "workers", "video"):  # these only schedule and film
+            Path(f"copy/playing/{name}.py").write_text("EDITED = True")
         assert pong.code == before[1]
 
     def test_anchors_count_by_their_frames(self):
@@ -103,9 +122,9 @@ def played(monkeypatch):
     """The seeds of the episodes that are really played."""
     seeds, play = [], envs.play
 
-    def spy(setup, policy, new, *rest):
+    def spy(setup, policy, new, *rest, **options):
         seeds.extend(new)
-        return play(setup, policy, new, *rest)
+        return play(setup, policy, new, *rest, **options)
 
     monkeypatch.setattr(envs, "play", spy)
     return seeds
@@ -117,11 +136,12 @@ def differing_columns():
 
 
 class TestScores:
-    def test_finished_rows_are_kept_and_not_played_again(self, tiny, played):
+    def test_finished_rows_are_kept_and_not_played_again(self, tiny, played, capsys):
         call(stitch_eval, *pair(tiny))
         before = Path("scores.csv").read_text()
         call(stitch_eval, *pair(tiny), "--episodes", 3, "--encoders", f"{tiny}/green/agent.pt")
-        assert played == [1, 2, 3]
+        assert played == [1, 2, 1, 3], "one stored episode is replayed as a check"
+        assert "Reused 2 episodes from scores.csv, and played 1" in capsys.readouterr().out
         assert Path("scores.csv").read_text().startswith(before)
         assert len(rows("scores.csv")) == 3
 
@@ -154,7 +174,7 @@ class TestScores:
     def test_an_edited_map_is_played_again_and_a_new_comment_is_not(self, tiny, played):
         for edits in ({}, {"# ---- Stitching ----": "# Joining"}, {"weight = rotation *": "weight = -rotation *"}):
             call(edited("stitch_eval.py", edits), *pair(tiny), "--methods", "svd")
-        assert played == [1, 2, 1, 2]
+        assert played == [1, 2, 1, 1, 2]
 
     def test_a_setting_that_a_copy_adds_gets_a_column(self, tiny):
         edits = {"    # How to score\n": "    damping: float = 0.5\n"}

@@ -2,20 +2,20 @@
 
 import ast
 import sys
-from itertools import combinations
 
 import pytest
 from conftest import ROOT
 
-from envs.files.fingerprints import MARKED_LINE
-
 TRAINERS = [path.stem for path in sorted(ROOT.glob("ppo_*.py"))]
-SCRIPTS = (*TRAINERS, "collect_anchors", "stitch_eval")
-# What may differ between any two scripts, and besides that between two trainers.
-PARTICULAR_TO_A_SCRIPT = {"Args", "RANGES", "parse_args", "experiment"}
-PARTICULAR_TO_A_GAME = {"PAPER", "preset_defaults", "make_setup", "env_maker", "make_encoder", "make_agent"}
-# ppo_gym.py alone has continuous actions, and scales any env's rewards.
-PARTICULAR_TO_GYM = {"sample", "logprobs_and_entropy", "act", "rollout", "train", "agent_file"}
+READERS = ("collect_anchors", "stitch_eval")
+SCRIPTS = (*TRAINERS, *READERS)
+# The PPO update, the relative head, Muon and Run, with all that they and the command line call.
+ALIKE_IN_TRAINERS = (
+    *("Rollout", "Batch", "gae", "predict", "ppo_loss", "update", "learning", "loss_under_the_same_noise", "evaluate"),
+    *("Agent", "Controller", "RelativeHead", "refresh_anchors", "Muon", "make_optimizers"),
+    *("Run", "FREE_FLAGS", "identify", "agent_file", "load_start", "flags_of_run", "respelled", "start_wandb"),
+)
+ALIKE_IN_READERS = ("Encoder", "Profiles", "RelativeHead", "Controller", "Agent", "Graph", "build", "rebuild")
 # The flags whose defaults and help are tuned for each game.
 TUNED = {"preset", "visual", "task", "env_id", "size", "frame_skip", "frame_stack", "network", "decorrelate"}
 TUNED |= {"total_timesteps", "gamma", "eval_every", "eval_episodes"}
@@ -39,21 +39,10 @@ def definitions(script):
     return found
 
 
-@pytest.mark.parametrize(("first", "second"), list(combinations(SCRIPTS, 2)))
-def test_shared_definitions_are_identical(first, second):
-    ours, theirs = definitions(first), definitions(second)
-    shared = ours.keys() & theirs.keys() - PARTICULAR_TO_A_SCRIPT - PARTICULAR_TO_A_GAME
-    if "ppo_gym" in (first, second):
-        shared -= PARTICULAR_TO_GYM
-    assert {"Encoder", "RelativeHead", "Agent", "load_torch", "upgrade", "parse_flags"} <= shared
-    assert {name: ours[name] for name in shared} == {name: theirs[name] for name in shared}
-
-
-def test_the_two_game_trainers_define_the_same_things_in_the_same_order():
-    atari, carracing = definitions("ppo_atari"), definitions("ppo_carracing")
-    del atari["PROFILES"], atari["FAST_BY_GAME"], atari["STICKY_PONG"], atari["Profiles"]
-    assert list(atari) == list(carracing)
-    assert all(atari[name] == carracing[name] for name in ("parse_args", "experiment"))
+@pytest.mark.parametrize(("scripts", "names"), [(TRAINERS, ALIKE_IN_TRAINERS), (READERS, ALIKE_IN_READERS)])
+def test_the_copies_are_alike(scripts, names):
+    first, *others = ({name: found[name] for name in names} for found in map(definitions, scripts))
+    assert all(other == first for other in others)
 
 
 def flags(script):
@@ -74,14 +63,6 @@ def test_the_game_trainers_flags_do_not_drift_apart():
     }
     shared = atari.keys() & carracing.keys() - TUNED
     assert {name: atari[name] for name in shared} == {name: carracing[name] for name in shared}
-
-
-@pytest.mark.parametrize("script", SCRIPTS)
-def test_the_experiment_is_the_last_thing_above_the_marked_line_and_no_suite_is_named(script):
-    source = (ROOT / f"{script}.py").read_text()
-    above, _ = source.split(MARKED_LINE)
-    assert ast.parse(above).body[-1].name == "experiment"
-    assert "is_atari" not in source
 
 
 def imports(tree):

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, TINY, call, refusal, rows, weights
+from conftest import ROOT, TINY, call, check_resuming, refusal, rows, weights
 
 import collect_anchors
 import envs
@@ -53,32 +53,16 @@ def test_a_finished_run_is_known_by_its_settings(capsys):
     relative = ("--visual", "red", "--seed", 2, "--head", "relative", "--anchors", "paired.npz", "--num-anchors", 16)
     call(ppo_carracing, *CAR, "--run-dir", "absolute")
     call(ppo_carracing, *CAR, *relative, "--run-dir", "relative")
-    assert capsys.readouterr().out.count("already finished") == 2
+    call(ppo_carracing, "--resume", "relative")
+    assert capsys.readouterr().out.count("already finished") == 3
     assert "differs in decorrelate" in refusal(ppo_carracing, *CAR, *relative, "--decorrelate", "--run-dir", "relative")
     assert "differs in off_road_cost" in refusal(ppo_carracing, *CAR, "--off-road-cost", 5, "--run-dir", "absolute")
     assert "differs in freeze" in refusal(ppo_carracing, *CAR, "--freeze", "encoder", "--run-dir", "absolute")
 
 
-@pytest.mark.parametrize(
-    ("script", "run", "flags"),
-    [
-        (ppo_carracing, "unfinished_carracing", CAR),
-        (ppo_atari, "unfinished_atari", (*TINY, "--size", 24, "--env-id", "Breakout", "--network", "small")),
-    ],
-)
-def test_a_checkpoint_resumes_with_its_weights_optimisers_and_curve(script, run, flags, monkeypatch):
-    stored, curve, train = torch.load(f"{run}/checkpoint.pt"), rows(f"{run}/metrics.csv"), script.train
-
-    def checked_train(args, run, agent, optimizers, anchors):
-        torch.testing.assert_close(dict(agent.state_dict()), stored["weights"], rtol=0, atol=0)
-        for optimizer, state in zip(optimizers, stored["optimizers"], strict=True):
-            torch.testing.assert_close(optimizer.state_dict()["state"], state["state"], rtol=0, atol=0)
-        train(args, run, agent, optimizers, anchors)
-
-    monkeypatch.setattr(script, "train", checked_train)
-    call(script, *flags, "--total-timesteps", 1600, "--eval-every", 0, "--run-dir", run)
-    assert rows(f"{run}/metrics.csv")[: len(curve)] == curve
-    assert [int(row["global_step"]) for row in rows(f"{run}/metrics.csv")] == list(range(16, 1601, 16))
+@pytest.mark.parametrize(("script", "run"), [(ppo_carracing, "unfinished_carracing"), (ppo_atari, "unfinished_atari")])
+def test_a_checkpoint_resumes_with_its_weights_optimisers_and_curve(script, run, monkeypatch):
+    check_resuming(script, run, monkeypatch)
 
 
 def test_an_anchor_set_takes_another_view_and_keeps_all_that_it_had():

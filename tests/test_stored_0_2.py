@@ -9,10 +9,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, TINY, call, rows, weights
+from conftest import ROOT, TINY, call, check_resuming, refusal, rows, weights
 
 import collect_anchors
 import envs
+import ppo_gym
 import stitch_eval
 
 SCRIPTS = ("examples.catch", "two_cameras")
@@ -60,6 +61,11 @@ def test_an_agent_still_sees_the_picture_that_it_was_trained_on():
     with stitch_eval.load_agent("depth", SCRIPTS).make_env() as env:
         observation, _ = env.reset(seed=1)
     assert np.array_equal(observation[..., 0], observation[..., 2]), "the depth map is grey, and the sky is not"
+
+
+def test_a_checkpoint_resumes_with_its_weights_optimisers_and_curve(monkeypatch):
+    assert "--carry-on" in refusal(ppo_gym, "--resume", "unfinished_gym")
+    check_resuming(ppo_gym, "unfinished_gym", monkeypatch, "--carry-on")
 
 
 def test_an_anchor_set_takes_another_view_and_keeps_all_that_it_had():

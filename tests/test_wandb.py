@@ -11,7 +11,7 @@ import pytest
 import torch
 import wandb
 import yaml
-from conftest import ROOT, TINY, call, finish, rows, start
+from conftest import ROOT, TINY, call, finish, refusal, rows, start
 from wandb.proto.wandb_internal_pb2 import Record
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 from wandb.wandb_agent import Agent
@@ -119,6 +119,7 @@ def test_wandbs_agent_runs_a_trial_and_a_finished_one_logs_its_stored_score(monk
 def test_a_resumed_run_continues_its_curve(monkeypatch):
     flags = (*TINY, "--total-timesteps", 64, "--track", "--run-dir", "run")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(ppo_carracing, "CHECKPOINT_SECONDS", 0)
         patch.setattr(ppo_carracing, "evaluate", lambda *_: sys.exit(1))
         call(ppo_carracing, *flags)
     assert [step["global_step"] for step in history()] == [16, 32, 48]
@@ -139,6 +140,7 @@ def test_wandbs_own_variables_are_obeyed_in_a_thread(monkeypatch):
 def test_a_run_that_was_deleted_in_wandb_resumes_under_a_new_id(monkeypatch):
     flags = (*TINY, "--track", "--run-dir", "run")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(ppo_carracing, "CHECKPOINT_SECONDS", 0)
         patch.setattr(ppo_carracing, "evaluate", lambda *_: sys.exit(1))
         call(ppo_carracing, *flags)
     deleted, init = torch.load("run/checkpoint.pt")["run_id"], wandb.init
@@ -152,6 +154,16 @@ def test_a_run_that_was_deleted_in_wandb_resumes_under_a_new_id(monkeypatch):
     call(ppo_carracing, *flags)
     assert torch.load("run/agent.pt")["run_id"] not in (deleted, None)
     assert [step["global_step"] for step in history()] == [16, 32]
+
+
+def test_an_agent_that_wandb_cannot_stage_is_kept_and_is_sent_by_the_next_start(monkeypatch):
+    flags = (*TINY, "--track", "--run-dir", "run")
+    with monkeypatch.context() as patch:
+        patch.setenv("WANDB_DATA_DIR", "/dev/null/data")
+        assert "set WANDB_DATA_DIR" in refusal(ppo_carracing, *flags)
+    wandb.teardown()
+    call(ppo_carracing, *flags)
+    assert [record.artifact.type for record in records() if record.HasField("artifact")] == ["model"]
 
 
 def test_stitching_logs_a_table_and_the_sweeps_metric(tiny):
