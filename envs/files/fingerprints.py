@@ -12,7 +12,7 @@ from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
-from envs.files.usage import inputs, is_users
+from envs.files.usage import USES, inputs, is_users
 
 MARKED_LINE = "\n# ==== Plumbing"
 
@@ -98,9 +98,11 @@ def script_code(path: str | Path, content: bytes | None = None) -> str:
     """
     path = Path(os.path.abspath(path))
     source = decode_source(content or path.read_bytes()).partition(MARKED_LINE)[0]
-    files = imported_files(path, source)
-    for use in inputs():  # in order, so a module that is loaded by its name comes before what it opens
-        is_above_the_line = use.by == str(path) and use.line <= source.count("\n") + 1
-        if is_above_the_line or Path(use.by) in files:
-            files.add(Path(use.path))
-    return fingerprint(syntax(source), sorted(map(file_hash, files - {path})))
+    imported = imported_files(path, source)
+    users = set(map(str, imported))
+    uses = []
+    for use in list(USES):  # a module that is loaded by its name comes before what it opens
+        if use.by in users or (use.by == str(path) and use.line <= source.count("\n") + 1):
+            uses.append(use)
+            users |= {use.path} - {str(path)}
+    return fingerprint(syntax(source), sorted(map(file_hash, (imported | inputs(uses)) - {path})))

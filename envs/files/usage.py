@@ -30,10 +30,10 @@ class Use(NamedTuple):
     path: str
     by: str  # the nearest file on the stack that is the user's or this package's
     line: int
+    writes: bool
 
 
-READ: dict[Use, None] = {}  # in order
-WRITTEN: set[str] = set()  # a log or a cache is no input, even if it is read too
+USES: dict[Use, None] = {}  # in order
 
 
 def note(event: str, arguments: tuple[Any, ...]) -> None:
@@ -46,14 +46,11 @@ def note(event: str, arguments: tuple[Any, ...]) -> None:
         return
     if not is_users(path) or path.endswith(".pyc"):
         return
-    if writes:
-        WRITTEN.add(path)
-        return
     frame: FrameType | None = sys._getframe(1)
     while frame:
         caller = frame.f_code
         if is_users(caller.co_filename) or caller.co_filename.startswith(PACKAGE):
-            READ[Use(path, caller.co_filename, frame.f_lineno)] = None
+            USES[Use(path, caller.co_filename, frame.f_lineno, bool(writes))] = None
             return
         if caller.co_name == "<module>" or caller.co_filename == linecache.__file__:
             return  # a library reads its own settings, or the lines of a traceback
@@ -63,8 +60,10 @@ def note(event: str, arguments: tuple[Any, ...]) -> None:
 sys.addaudithook(note)
 
 
-def inputs() -> list[Use]:
-    return [use for use in list(READ) if use.path not in WRITTEN and os.path.isfile(use.path)]
+def inputs(uses: list[Use]) -> set[Path]:
+    """The files that were only read. A log or a cache is no input, even if it is read too."""
+    paths = {use.path for use in uses} - {use.path for use in uses if use.writes}
+    return {Path(path) for path in paths if os.path.isfile(path)}
 
 
 # ---- Loaded modules ----

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envs.files.fingerprints import bytes_hash, file_hash, fingerprint, source_hash
-from envs.files.usage import inputs, is_users, loaded_modules, loaded_sources
+from envs.files.usage import USES, inputs, is_users, loaded_modules, loaded_sources
 from envs.gym_ids import defining_modules
 from envs.gym_pictures import MAX_BLANK_STEPS, is_blank
 from envs.playing.actions import random_action
@@ -86,8 +86,7 @@ def survey(env_id: str, env: Env) -> list[Any]:
     plays = {play_hash(env) for _ in range(2)}
     sources = loaded_sources().values()
     code = [source_hash(source.text) for source in sources]
-    opened = {use.path for use in inputs()} - {source.path for source in sources}
-    data = [file_hash(Path(path)) for path in opened]
+    data = [file_hash(path) for path in inputs(list(USES)) - {Path(source.path) for source in sources}]
 
     packages = sorted({name.partition(".")[0] for name in defining_modules(env_id)})
     versions = [getattr(sys.modules.get(package), "__version__", None) for package in packages]
