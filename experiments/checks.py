@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import envs
 import stitch_eval
 from envs import Refusal
 from envs.files.fingerprints import fingerprint, script_code
@@ -57,13 +58,36 @@ def check_jobs(jobs: list[Job], study: Study) -> None:
             raise Refusal(f"{job.name} takes {wanted:,} anchors: raise `{key}`, or give it a lower --num-anchors")
 
 
-def check_unedited(job: Job, began: dict[Path, str]) -> None:
-    """Work that an edited script does would be stored under the hash of the code that the study began with."""
-    path = script_path(job)
-    with contextlib.suppress(SyntaxError, OSError):
-        if script_code(path) == began[path]:
-            return
-    raise subprocess.SubprocessError(f"{path} has been edited since the study began")
+def setup_of(job: Training) -> envs.Setup:
+    return script_of(job).make_setup(parse(job))
+
+
+def first_agent(job: Job) -> Training:
+    return job if isinstance(job, Training) else first_agent(job.needs[0])
+
+
+class Watch:
+    """Work that edited code does would be stored under the hash of the code that the study began with."""
+
+    def __init__(self, jobs: list[Job]) -> None:
+        self.scripts = {path: script_code(path) for path in set(map(script_path, jobs))}
+        agents = {agent.variation.name: agent for agent in map(first_agent, jobs)}
+        self.setups = {name: setup_of(agent) for name, agent in agents.items()}
+        self.env_codes = {name: envs.env_code(setup) for name, setup in self.setups.items()}
+
+    def check_script(self, job: Job) -> None:
+        path = script_path(job)
+        with contextlib.suppress(SyntaxError, OSError):
+            if script_code(path) == self.scripts[path]:
+                return
+        raise subprocess.SubprocessError(f"{path} has been edited since the study began")
+
+    def check_env(self, job: Job) -> None:
+        name = first_agent(job).variation.name
+        with contextlib.suppress(Exception):  # half an edit can raise anything
+            if envs.env_code(self.setups[name]) == self.env_codes[name]:
+                return
+        raise subprocess.SubprocessError(f"{self.setups[name].env_id} has been edited since the study began")
 
 
 def named_files(flags: str) -> list[str]:
@@ -86,12 +110,12 @@ def current_code(study: Study) -> dict[str, str]:
     plan = Plan(study, Path("runs"))
     for one in study.variations:
         job = plan.train(one, one.heads[0], study.seeds[0])
-        args = parse(job)
-        setup = script_of(job).make_setup(args)
+        setup = setup_of(job)
         files = named_files(f"{study.train_flags} {one.flags}")
-        code[one.name] = fingerprint(script_code(script_path(job)), setup.code, setup.picture, files)
-        for visual in (one.visual, *one.play_visuals):
-            with blaming(one.name):
-                view = setup.under(visual)
-            code.setdefault(view_name(one, visual), fingerprint(view.code, view.picture))
+        with blaming(one.name):
+            code[one.name] = fingerprint(script_code(script_path(job)), envs.env_code(setup), setup.picture, files)
+            for visual in (one.visual, *one.play_visuals):
+                if view_name(one, visual) not in code:
+                    view = setup.under(visual)
+                    code[view_name(one, visual)] = fingerprint(envs.env_code(view), view.picture)
     return code

@@ -8,7 +8,7 @@ from typing import Any
 
 from envs.files.fingerprints import fingerprint
 from experiments.study import HEADS, Study, Variation, options, short_name
-from tools.run_arms import INCIDENTAL
+from stitch_eval import INCIDENTAL
 
 SCORES, OWN_SCORES = "scores.csv", "scores_own_anchors.csv"
 

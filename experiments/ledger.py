@@ -2,7 +2,6 @@
 
 import csv
 import io
-import itertools
 import json
 from collections import defaultdict
 from pathlib import Path
@@ -11,11 +10,12 @@ from statistics import mean
 from tqdm import tqdm
 
 from envs import Refusal, files
+from envs.files.fingerprints import fingerprint
 from experiments.jobs import OWN_SCORES, SCORES, Job, Scoring, Training
 from experiments.study import short_name
 from experiments.upgrade import CURVES, TIMES, curve_files, gather_curves, is_old, remove_curve_files, upgrade
 from tools.curves import Curve, Row, curves_of, number, read_curves, read_rows, smoothed
-from tools.score_rows import VISUALS, score_rows
+from tools.score_rows import SIDES, VISUALS, score_rows
 
 
 def read_table(path: Path) -> list[Row]:
@@ -46,6 +46,16 @@ def thinned(metrics: Path) -> list[Row]:
         values = {name: f"{curve[step]:.5g}" if step in curve else "" for name, curve in curves.items()}
         rows.append({"global_step": f"{step:.0f}"} | values)
     return rows
+
+
+def to_commit(row: Row, source: Path, folder: Path) -> Row:
+    """A job's row as the results keep it. The study's file has the training flags, so a hash of them will do."""
+    row = row | {name: files.to_hint(files.from_hint(row[name], source), folder) for name in VISUALS}
+    for side in SIDES:
+        variation = "untrained" if row[side].startswith("untrained:") else Path(row[side]).name.rsplit("_", 2)[0]
+        training = {"variation": variation, "code": fingerprint(row[f"{side}_training"])}
+        row[f"{side}_training"] = json.dumps(training, separators=(",", ":"))
+    return row
 
 
 class Ledger:
@@ -107,10 +117,7 @@ class Ledger:
 
     def add(self, job: Job, seconds: float) -> None:
         if isinstance(job, Scoring):
-            rows = read_table(job.output)
-            for row, name in itertools.product(rows, VISUALS):  # a picture's path leads from the file that names it
-                row[name] = files.to_hint(files.from_hint(row[name], job.output.parent), self.folder)
-            self.put(job, job.table, rows)
+            self.put(job, job.table, [to_commit(row, job.output.parent, self.folder) for row in read_table(job.output)])
         if isinstance(job, Training):
             metrics = job.output.with_name("metrics.csv")
             if not metrics.exists():  # an agent that was copied in, whose curve and time are unknown

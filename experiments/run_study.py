@@ -24,9 +24,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import stitch_eval
 from envs import Refusal, files
-from envs.files.fingerprints import script_code
 from envs.playing.machine import usable_cores
-from experiments.checks import check_jobs, check_unedited, current_code, script_path
+from experiments.checks import Watch, check_jobs, current_code, script_path
 from experiments.jobs import Job, Plan, Scoring, with_needs
 from experiments.launchers import Local, Slurm, visible_gpus
 from experiments.ledger import Ledger
@@ -96,7 +95,7 @@ def run(jobs: list[Job], args: Args, ledger: Ledger, workspace: Workspace) -> di
     width = args.jobs or (len(jobs) if args.slurm else usable_cores())
     logs = workspace.folder / "logs"
     logs.mkdir(exist_ok=True)
-    began = {path: script_code(path) for path in set(map(script_path, jobs))}
+    watch = Watch(jobs)
     waiting = list(jobs)
     running: dict[Job, Local | Slurm] = {}
     failed: dict[Job, str] = {}
@@ -106,14 +105,15 @@ def run(jobs: list[Job], args: Args, ledger: Ledger, workspace: Workspace) -> di
         for need in job.needs:
             if need in failed:
                 raise subprocess.SubprocessError(f"not run, since it needs {need.name}")
-        check_unedited(job, began)
+        watch.check_script(job)
         if not isinstance(job, Scoring):
             workspace.make_room(job)
         running[job] = start(job, args, logs, width, running.values())
 
     def end(job: Job) -> None:
         seconds = running.pop(job).result()
-        check_unedited(job, began)
+        watch.check_script(job)
+        watch.check_env(job)
         ledger.add(job, seconds)
         if not isinstance(job, Scoring):
             workspace.record(job, finished=True)

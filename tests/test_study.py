@@ -21,7 +21,8 @@ from experiments.jobs import Plan, Scoring
 from experiments.ledger import Ledger, write_table
 from experiments.results import read_games
 from experiments.study import options, read_study
-from tools.run_arms import INCIDENTAL
+from stitch_eval import INCIDENTAL
+from tools import compare
 from tools.summaries import grouped
 
 STUDIES = ROOT / "experiments/studies"
@@ -201,7 +202,7 @@ def test_keywords_are_not_cut_down_as_paths_are():
 
 
 def test_a_study_takes_the_same_flags_to_be_incidental_as_a_trainer():
-    assert set(ppo_carracing.FREE_FLAGS) | {"resume"} == INCIDENTAL
+    assert set(ppo_carracing.FREE_FLAGS) == set(INCIDENTAL)
 
 
 def test_the_time_left_comes_from_the_most_alike_jobs():
@@ -392,6 +393,7 @@ def test_a_pretrained_agent_from_earlier_code_stands_in_if_it_may_carry_on(run):
 @pytest.mark.slow
 def test_the_docs_study_of_a_users_env_runs_to_its_report(run, left):
     game = (ROOT / "examples/catch.py").read_text().replace('"Catch', '"Falling')
+    game = game.replace("1.0 if", "1e-4 if").replace("else -1.0", "else -1e-4")
     Path("falling.py").write_text(game)
     shutil.copy(ROOT / "ppo_gym.py", "idea.py")
     [study] = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/study.md").read_text(), re.DOTALL)
@@ -405,7 +407,7 @@ def test_the_docs_study_of_a_users_env_runs_to_its_report(run, left):
     anchor_flags = "--steps 60 --num-workers 1"
     stitch_flags = "--kernel-features 8 --num-workers 1"
     """
-    run(study)
+    everything = run(study)
     assert not left(study)
     call(report, "--results", "results/study")
     page = Path("results/study/report.md").read_text()
@@ -414,6 +416,25 @@ def test_the_docs_study_of_a_users_env_runs_to_its_report(run, left):
     for title in ("naive", "relative", "default", "untrained encoder, default map", "own anchors, default map"):
         assert f"| {title} | 2 |" in page
     assert Path("results/study/img/report_falling_v0_training.png").exists()
+    assert "0.0001" in page
+    call(compare, "results/study/scores.csv", "--out", "figures")
+    assert any("encoder_script=idea" in row["arm"] for row in rows("figures/table.csv"))
+
+    Path("falling.py").write_text(game.replace("1e-4", "2e-4"))
+    assert left(study) == everything
+
+
+@pytest.mark.slow
+def test_an_env_that_is_edited_during_a_study_fails_its_job():
+    game = (ROOT / "examples/catch.py").read_text().replace('"Catch', '"Edited')
+    Path("edited_game.py").write_text(game)
+    variation = '{ name = "day", env_id = "edited_game:Edited-v0", visual = "plain" }'
+    Path("study.toml").write_text(f'suite = "gym"\nvariations = [{variation}]')
+    job = Plan(read_study(Path("study.toml")), Path("runs")).jobs()[1]
+    watch = checks.Watch([job])
+    Path("edited_game.py").write_text(game.replace("<= 5", "<= 12"))
+    with pytest.raises(subprocess.SubprocessError, match="Edited-v0 has been edited"):
+        watch.check_env(job)
 
 
 def test_local_jobs_share_out_the_gpus(monkeypatch):

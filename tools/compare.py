@@ -20,11 +20,12 @@ if __name__ == "__main__":  # a checkout needs no install
 
 import stitch_eval
 from envs import Refusal
+from stitch_eval import INCIDENTAL, RELATIVE_FLAGS
 
 from . import plots, tables
 from .arms import Arm, Settings, name_arms
 from .outputs import MARK, is_ours, write_outputs
-from .run_arms import INCIDENTAL, RELATIVE_FLAGS, read_run, run_arms
+from .run_arms import read_run, run_arms
 from .score_arms import read_pairs, score_arms, spellings
 from .score_rows import OPTIONAL_SETTINGS
 

@@ -9,17 +9,11 @@ import torch
 
 from envs import Refusal, files
 from envs.files.fingerprints import fingerprint
+from stitch_eval import INCIDENTAL, RELATIVE_FLAGS
 
 from .arms import Arm, Settings
 from .curves import Curve, read_curves
 from .summaries import grouped, summarise
-
-# These say where and how a run was made, and change nothing that it learns.
-INCIDENTAL = {
-    *("run_dir", "resume", "carry_on", "device", "compile", "num_workers", "torch_threads"),
-    *("eval_every", "eval_episodes", "capture_video", "track", "wandb_project_name", "wandb_entity"),
-}
-RELATIVE_FLAGS = {"anchors", "num_anchors", "decorrelate", "anchor_update", "anchor_momentum"}
 
 
 class Run(NamedTuple):
@@ -50,8 +44,8 @@ def read_run(folder: Path) -> Run:
     config = {"script": "unknown", "env_id": "CarRacing-v3"} | config
     if "visual" in config:
         config["visual"] = files.from_hint(str(config["visual"]), folder)
-    unused = RELATIVE_FLAGS if config.get("head") == "absolute" else set()
-    settings = {key: str(value) for key, value in config.items() if key not in INCIDENTAL | unused}
+    unused = RELATIVE_FLAGS if config.get("head") == "absolute" else ()
+    settings = {key: str(value) for key, value in config.items() if key not in (*INCIDENTAL, *unused)}
     return Run(settings, seed, agent.exists(), curves)
 
 
