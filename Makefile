@@ -2,7 +2,7 @@ PYTHON ?= python3
 RUN = .venv/bin/python
 BRIEFLY = --total-timesteps 102400 --num-workers 1 --device cpu
 
-.PHONY: demo setup scratch test check
+.PHONY: demo setup scratch quick test test-simulators check
 
 # Stitch two pretrained agents, and film the result.
 demo: setup
@@ -24,8 +24,16 @@ demo/green/agent.pt:
 demo/red/agent.pt:
 	TQDM_POSITION=1 $(RUN) ppo_carracing.py $(BRIEFLY) --visual red --seed 2 --run-dir demo/red
 
+quick: setup
+	$(RUN) -m pytest -n 2 -m "not slow"
+
 test: setup
 	$(RUN) -m pytest -n 2
+
+# With no display, MuJoCo needs Mesa's EGL: Debian's libegl1 and libgl1-mesa-dri.
+test-simulators: setup
+	$(RUN) -m pip install --quiet -r tests/simulators.txt
+	$(RUN) -m pytest -n 2 tests/simulators.py
 
 check: setup
 	$(RUN) -m ruff check .

@@ -105,9 +105,7 @@ def test_resuming_restores_the_weights_and_the_optimisers(monkeypatch):
     interrupted(monkeypatch, after=2)
     first = torch.load("run/checkpoint.pt")
     interrupted(monkeypatch, 0, lambda _: [signal.raise_signal(signal.SIGTERM) for _ in range(2)])
-    again = torch.load(
-        "run/checkpoint.pt"
-    )  # as it was saved on being restored, for a second signal does not wait
+    again = torch.load("run/checkpoint.pt")  # as it was saved on being restored, for a second signal does not wait
     assert len(again["rows"]) == 3
     torch.testing.assert_close(again["weights"], first["weights"], rtol=0, atol=0)
     for ours, theirs in zip(again["optimizers"], first["optimizers"], strict=True):
