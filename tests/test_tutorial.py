@@ -1,4 +1,4 @@
-"""docs/tutorial.md, as it is written, but with short runs."""
+"""The first section of docs/extending.md, as it is written, but with short runs."""
 
 import re
 import shlex
@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from conftest import PRETRAINED, ROOT, TINY, call, rows
+from conftest import ROOT, TINY, call, rows
 
 import stitch_eval
 from tools import compare
@@ -33,9 +33,8 @@ def commands(block):
 
 def test_an_idea_reaches_a_figure(monkeypatch):
     shutil.copy(ROOT / "ppo_carracing.py", ".")
-    Path("pretrained").symlink_to(PRETRAINED)
     monkeypatch.setattr("envs.anchors.driving.default_steps", lambda count, setup: 2 * count)
-    for kind, block in re.findall(r"```(sh|diff)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL):
+    for kind, block in re.findall(r"```(sh|diff)\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL):
         if kind == "diff":
             apply(block, Path("noisy.py"))
             continue
