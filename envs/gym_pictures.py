@@ -123,6 +123,8 @@ class Reader:
     def read(self, observation: Any) -> np.ndarray:
         """(frames, height, width, 3), oldest first."""
         self.array = np.asarray(reduce(getitem, self.picture.keys, observation) if self.picture else self.render())
+        if not self.picture:  # what is rendered has no bounds, and floats are mostly from 0 to 1
+            self.high = 1.0 if self.array.dtype.kind == "f" and self.array.max() <= 1 else 255.0
         frames = as_frames(self.array, self.layout())
         if frames is None:
             shape = self.array.shape

@@ -102,6 +102,13 @@ def test_false_bounds_are_refused_with_the_range_that_was_seen(high, top, words)
         play(env, 100)
 
 
+@pytest.mark.parametrize("white", [1.0, 255.0])
+def test_rendered_floats_are_read_on_either_scale(white, monkeypatch):
+    monkeypatch.setattr(Slides, "metadata", {"render_modes": ["rgb_array"]})
+    monkeypatch.setattr(Slides, "render", lambda self: COLOURS[1] * (white / 255))
+    assert np.array_equal(slides(lambda *_: COLOURS[0], pixels="render").reset()[0], COLOURS[1:2])
+
+
 def test_noise_may_go_a_little_beyond_the_bounds():
     env = slides(lambda *_: 1.2 * np.eye(32) - 0.1, spaces.Box(0, 1, (32, 32)))
     assert np.array_equal(env.reset()[0][0], as_colour(255 * np.eye(32)))
