@@ -1607,9 +1607,7 @@ def rebuild(file: dict[str, Any], encoder_script: ModuleType | None, controller_
     if encoder_script:
         encoder = made_by(encoder_script, file["encoder"]["settings"], expected.shape[1]).encoder
         vars(encoder).update(inputs)  # a trainer has only those that it uses
-        layers = behind_fronts(file["encoder"]["layers"], encoder.layers)
-        if layers is not encoder.layers:
-            encoder = Encoder(layers, centre=centre, **inputs)
+        encoder.layers = behind_fronts(file["encoder"]["layers"], encoder.layers)
     else:
         with torch.device("meta"):  # nothing is allocated: the file's own tensors become the weights
             encoder = Encoder(build(file["encoder"]["layers"]), centre=centre, **inputs)
