@@ -28,8 +28,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import envs
 import ppo_carracing
 import stitch_eval
-from envs import Refusal, files, video
+from envs import Refusal, files
 from envs.changes import CHANGES
+from envs.playing import video
 from stitch_eval import Player
 from tools.distil import distil
 from tools.repaint import repaint
@@ -149,7 +150,7 @@ def sources(folder: Path) -> Iterator[Row]:
     """A recording in place of a simulator, and implied pairs in place of true ones."""
     for name in ("carracing_green", "pong_plain"):
         recording = film_random_play(load(name).setup.under(COLOURS[0]), folder / f"{name}.mp4")
-        from_video = partial(repaint, load(name), COLOURS[0], recording)
+        from_video = partial(repaint, load(name), COLOURS[0], recording, keep=True)
         yield from measure(name, COLOURS[0], range(1, 7), {"repaint from a video": from_video})
     for seen, name in (("pong_green", "pong_plain"), ("pong_plain", "pong_green")):
         pair = load(seen), load(name)
@@ -223,6 +224,7 @@ PARTS = {
 
 def draw(images: Path) -> None:
     agent = load("carracing_green")
+    (images / "repainted.png").unlink(missing_ok=True)
     adapted = repaint(agent, "4b0082", sheet=images / "repainted.png")
     panels = []
     for label, player in {"as trained": agent, "a new look": agent.under("4b0082"), "repainted": adapted}.items():
@@ -234,7 +236,7 @@ def draw(images: Path) -> None:
 def print_table(rows: list[Row], pooled: bool) -> None:
     """Mean scores, with a line for each agent and look, or pooled over its looks."""
     methods = list(dict.fromkeys(row["method"] for row in rows))
-    print("| agent | look |", " | ".join(methods), "| longest fit |")
+    print("| agent | look |", " | ".join(methods), "| longest time |")
     print("|---" * (len(methods) + 3) + "|")
 
     def line_of(row: Row) -> tuple[str, str]:

@@ -1,7 +1,7 @@
 """Adapting to a new look, judged on true pairs that neither method was shown."""
 
-import contextlib
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,25 +10,44 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from conftest import PRETRAINED, call, finish, refusal, rows, start
+from conftest import PRETRAINED, TINY, call, edited, finish, refusal, rows, start
 from torch import nn
 
+import collect_anchors
 import envs
 import stitch_eval
 from envs import Refusal
+from envs.anchors import driving
 from stitch_eval import Agent, Controller, Encoder, load_agent, stitch
-from tools import adapt, distil, repaint
+from tools import adapt, colours, distil, repaint, trials, watching
 
 PONG = PRETRAINED / "pong_plain"
 CAR = PRETRAINED / "carracing_green"
+PLAY = stitch_eval.Player.play
 
 
 @pytest.fixture(autouse=True)
 def less_play(monkeypatch):
-    monkeypatch.setattr(repaint, "RANDOM_FRAMES", 600)
-    monkeypatch.setattr(repaint, "MAX_COLOURS", 300)
-    monkeypatch.setattr(repaint, "STEPS", 600)
+    monkeypatch.setattr(watching, "RANDOM_FRAMES", 600)
+    monkeypatch.setattr(colours, "MAX_COLOURS", 300)
+    monkeypatch.setattr(colours, "STEPS", 600)
     monkeypatch.setattr(distil, "PAIRS", 300)
+    monkeypatch.setattr(driving, "default_steps", lambda num_anchors, setup: 2 * num_anchors)
+    monkeypatch.setattr(trials, "ROUNDS", (3,))
+    cut_episodes(monkeypatch, 10)
+
+
+def cut_episodes(monkeypatch, steps):
+    def play(agent, seeds, sampled, max_steps, *more, **options):
+        return PLAY(agent, seeds, sampled, max_steps or steps, *more, **options)
+
+    monkeypatch.setattr(stitch_eval.Player, "play", play)
+
+
+def printed_scores(capsys):
+    """The original's, the unadapted agent's and the adapted one's, and all that was printed."""
+    out = capsys.readouterr().out
+    return *map(float, re.findall(r"(\S+) \+- [\d.]+", out)), out
 
 
 def load(path):
@@ -45,6 +64,12 @@ def agreement(adapted, agent):
     return envs.agreement(ours, theirs, agent.continuous)
 
 
+def save_pictures(pictures, suffix="png"):
+    Path("shots").mkdir()
+    for index, picture in enumerate(pictures):
+        cv2.imwrite(f"shots/{index:04}.{suffix}", picture[..., ::-1])
+
+
 def same_weights(ours, theirs):
     return all(map(torch.equal, ours.state_dict().values(), theirs.state_dict().values()))
 
@@ -54,9 +79,9 @@ def catcher(per_frame, grey=False):
     torch.manual_seed(0)
     envs.import_named("examples.catch:CatchContinuous-v0")
     setup = envs.Setup("examples.catch:CatchContinuous-v0", "plain", size=16, frame_stack=2, grey=grey)
-    colours = setup.shape[-1]
-    layers = nn.Sequential(nn.Conv2d(colours if per_frame else 2 * colours, 4, 4, 4), nn.Flatten())
-    encoder = Encoder(layers, per_frame, [10.0, 90.0, 200.0][:colours], 100.0, motion=3)
+    channels = setup.shape[-1]
+    layers = nn.Sequential(nn.Conv2d(channels if per_frame else 2 * channels, 4, 4, 4), nn.Flatten())
+    encoder = Encoder(layers, per_frame, [10.0, 90.0, 200.0][:channels], 100.0, motion=3)
     width = 128 if per_frame else 64
     controller = Controller(nn.Sequential(), nn.Linear(width, 2), nn.Linear(width, 1))
     network = Agent(encoder, nn.Sequential(), nn.Identity(), controller)
@@ -66,6 +91,7 @@ def catcher(per_frame, grey=False):
 # ---- Repainting ----
 
 
+@pytest.mark.slow
 def test_a_repainted_agent_acts_as_before_and_its_pairs_stitch_two_agents(monkeypatch):
     record = envs.record
     with monkeypatch.context() as patch:
@@ -91,16 +117,17 @@ def test_a_repainted_agent_acts_as_before_and_its_pairs_stitch_two_agents(monkey
     assert marks == [("ppo_atari", "estimated"), ("ppo_atari+repaint", "estimated")]
 
 
-def test_repaint_sees_frames_alone_and_repeats(monkeypatch):
+@pytest.mark.slow
+def test_the_map_is_fitted_to_frames_alone_and_repeats(monkeypatch):
+    monkeypatch.setattr(colours, "STEPS", 20)
+    monkeypatch.setattr(watching, "RANDOM_FRAMES", 200)
     agent = load(PONG)
-    honest = repaint.repaint(agent, "3050a0")
-    make = envs.Setup.make
+    honest = repaint.repaint(agent, "3050a0", keep=True)
     seeds = {"plain": set(), "red": set()}
 
-    @contextlib.contextmanager
-    def sealed(setup):
+    def sealed(setup, seed):
         """Has no emulator and no rewards to reach, and draws another colour than its name says."""
-        env = make(setup.under("3050a0") if setup.visual == "red" else setup)
+        env = (setup.under("3050a0") if setup.visual == "red" else setup).make()
 
         def reset(seed=None):
             seeds[setup.visual].add(seed)
@@ -110,30 +137,35 @@ def test_repaint_sees_frames_alone_and_repeats(monkeypatch):
             observation, _, terminated, truncated, _ = env.step(action)
             return observation, None, terminated, truncated, None
 
-        yield SimpleNamespace(reset=reset, step=step, action_space=env.action_space)
+        game = SimpleNamespace(reset=reset, step=step, action_space=env.action_space)
+        return watching.watch("", watching.RANDOM_FRAMES, seed, game)
 
-    monkeypatch.setattr(envs.Setup, "make", sealed)
-    assert repaint.repaint(agent, "red").weights_hash == honest.weights_hash
+    monkeypatch.setattr(repaint, "random_frames", sealed)
+    assert repaint.repaint(agent, "red", keep=True).weights_hash == honest.weights_hash
     assert seeds["plain"] & seeds["red"] == {None}
 
 
+@pytest.mark.slow
 def test_a_change_of_the_whole_picture_is_undone(monkeypatch):
-    monkeypatch.setattr(repaint, "RANDOM_FRAMES", 3000)  # tracks differ, so a few would pass for another look
+    monkeypatch.setattr(watching, "RANDOM_FRAMES", 1500)
     agent = load(CAR)
     assert agreement(repaint.repaint(agent, "inverted"), agent) > 0.9
 
 
+@pytest.mark.slow
 def test_two_colours_can_swap_places(monkeypatch):
     """The grass is darker than this ground, and lighter than the green one."""
-    monkeypatch.setattr(repaint, "RANDOM_FRAMES", 1500)
+    monkeypatch.setattr(watching, "RANDOM_FRAMES", 1500)
     green = load(CAR).setup
-    colour_map = repaint.fit_colours(repaint.random_frames(green.under("60ff90"), 0), repaint.random_frames(green, 1))
+    colour_map = colours.fit_colours(watching.random_frames(green.under("60ff90"), 0), watching.random_frames(green, 1))
     ground, grass = colour_map.paint(np.array([[96, 255, 144], [96, 229, 144]], np.uint8)).tolist()
     assert ground == pytest.approx([102, 204, 102], abs=4)
     assert grass == pytest.approx([102, 230, 102], abs=4)
 
 
-def test_screenshots_in_any_order_serve_in_place_of_a_simulator():
+@pytest.mark.slow
+def test_screenshots_in_any_order_serve_in_place_of_a_simulator(monkeypatch):
+    monkeypatch.setattr(colours, "STEPS", 300)
     agent = load(PONG)
     rng = np.random.default_rng(0)
     env = agent.under("803080").make_env()
@@ -150,14 +182,11 @@ def test_screenshots_in_any_order_serve_in_place_of_a_simulator():
     assert agreement(load("new.pt").under("803080"), agent) > 0.85
 
 
-@pytest.mark.parametrize("look", ["camera", "picture"])
-def test_a_look_that_is_more_than_colours_is_found_out(look, monkeypatch):
-    if look == "camera":
-        monkeypatch.setattr(repaint, "RANDOM_FRAMES", 3000)
-    cv2.imwrite("picture.png", np.random.default_rng(0).integers(256, size=(21, 16, 3), dtype=np.uint8))
-    agent, visual = (CAR, "far") if look == "camera" else (PONG, "picture.png")
-    assert "--method distil" in refusal(adapt, agent, "--visual", visual, "--out", "new", "--save-anchors", "new/a.npz")
-    assert [path.name for path in Path("new").glob("[!.]*")] == ["repainted.png"]
+def test_a_long_recording_is_thinned_from_end_to_end_and_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(watching, "MAX_RECORDED", 120)
+    save_pictures([np.full((4, 4, 3), level, np.uint8) for level in range(230)])
+    assert watching.recorded_frames("shots", load(CAR).setup)[:, 0, 0, 0].tolist() == list(range(0, 230, 2))
+    assert "230 frames: using one in 2" in capsys.readouterr().out
 
 
 @pytest.fixture(params=["motion", "per_frame", "grey", "stitched", "relative"])
@@ -170,9 +199,10 @@ def agent(request):
     return catcher(per_frame=request.param == "per_frame", grey=request.param == "grey")
 
 
+@pytest.mark.slow
 def test_the_stored_layers_do_what_the_colour_map_does(agent):
     channels = agent.setup.shape[-1]
-    colour_map = repaint.ColourMap(repaint.linear(-0.5 * torch.eye(channels).roll(1, 0), torch.full((channels,), 0.2)))
+    colour_map = colours.ColourMap(colours.linear(-0.5 * torch.eye(channels).roll(1, 0), torch.full((channels,), 0.2)))
     nn.init.normal_(colour_map.last.weight, std=0.3)
     repaint.with_colour_map(agent, colour_map, agent.setup).save("new")
     frames = np.random.default_rng(0).integers(256, size=(8, *agent.setup.shape), dtype=np.uint8)
@@ -183,10 +213,11 @@ def test_the_stored_layers_do_what_the_colour_map_does(agent):
 # ---- Distilling ----
 
 
+@pytest.mark.slow
 def test_distilling_brings_the_latents_closer_and_changes_only_the_encoder(agent):
     before = agent.weights_hash
     visual = "far" if agent.setup.suite.name == "carracing" else "inverted"
-    distil.distil(agent, visual, steps=80).save("new")
+    distil.distil(agent, visual, steps=80, keep=True).save("new")
     adapted = load("new")
     recording = unseen(agent)
     wanted = agent.encode(recording.frames(agent.setup))
@@ -197,12 +228,14 @@ def test_distilling_brings_the_latents_closer_and_changes_only_the_encoder(agent
         assert same_weights(getattr(adapted.network, part), getattr(agent.network, part))
 
 
+@pytest.mark.slow
 def test_distilling_repeats_with_one_seed():
     agent = catcher(per_frame=False)
-    first, again, other = (distil.distil(agent, "inverted", 5, seed).weights_hash for seed in (1, 1, 2))
+    first, again, other = (distil.distil(agent, "inverted", 5, seed, keep=True).weights_hash for seed in (1, 1, 2))
     assert first == again != other
 
 
+@pytest.mark.slow
 def test_a_made_up_background_lies_where_the_game_would_draw_it(monkeypatch):
     monkeypatch.setattr(distil, "make_background", lambda rng, side: np.full((side, side, 3), 0x90, np.uint8))
     agent = load(PONG)
@@ -211,9 +244,196 @@ def test_a_made_up_background_lies_where_the_game_would_draw_it(monkeypatch):
     assert np.abs(made_up.astype(int) - recording.frames(agent.setup.under("909090"))).max() <= 2
 
 
-def test_any_needs_no_method():
-    call(adapt, CAR, "--visual", "Any", "--steps", "2e0", "--out", "new")
+@pytest.mark.slow
+def test_any_needs_no_method_and_is_judged_on_several_colours(monkeypatch, capsys):
+    monkeypatch.setattr(distil, "make_background", lambda rng, side: np.zeros((side, side, 3), np.uint8))
+    monkeypatch.setattr(distil, "PAIRS", 20)
+    call(adapt, CAR, "--visual", "Any", "--steps", "2e0", "--keep", "--out", "new")
     assert load("new").setup == load(CAR).setup
+    assert f"adapted, under {', '.join(distil.ANY_COLOURS)}" in capsys.readouterr().out
+
+
+# ---- The verdict ----
+
+STEADY = np.array([-1.0, 1, 0, 0, 1, -1])
+
+
+@pytest.mark.parametrize(
+    ("own", "unadapted", "adapted", "blind", "passes"),
+    [
+        (996, 400, -62, 20, False),
+        (18.3, -21, -0.5, -21, False),
+        (900, 328, 349, -50, False),
+        (901, 300, 870, -50, True),
+        (-100, -500, -130, -500, True),
+        (-100, -500, -300, -500, False),
+        (1100, 1000, 1050, 1000, False),  # 95% of the score, and half of the skill
+        (900, 905, 890, -50, True),  # the look cost nothing
+        (900, 905, 700, -50, False),
+        (0, 0, 0, 0, True),
+    ],
+)
+def test_a_fit_must_win_back_most_of_what_the_look_cost(own, unadapted, adapted, blind, passes):
+    assert trials.Trial(own + STEADY, unadapted + STEADY, adapted - STEADY, blind).passes == passes
+
+
+def scripted(monkeypatch, score, length):
+    """Episodes that score `score(agent, seed)`. Gives the agent, a judge, and the seeds that come to be played."""
+    played = set()
+
+    def play(agent, seeds, *_):
+        played.update(seeds)
+        return [envs.Episode(seed, [0] * length, [score(agent, seed)]) for seed in seeds]
+
+    monkeypatch.setattr(stitch_eval.Player, "play", play)
+    monkeypatch.setattr(trials, "ROUNDS", (6, 12, 24, 48))
+    agent = load(CAR)
+    return agent, trials.Judge(agent, [lambda one: one.under("red")], "red"), played
+
+
+@pytest.mark.parametrize(("spread", "length", "episodes"), [(1, 250, 6), (1, 50, 24), (900, 250, 48), (900, 2000, 12)])
+def test_play_goes_on_while_it_is_unclear_and_cheap(monkeypatch, spread, length, episodes):
+    def score(agent, seed):
+        is_lost = agent.setup.visual == "red" and agent.name != "fit"
+        return (500 if is_lost else 900) + (spread if seed % 2 == (agent.name == "fit") else -spread)
+
+    agent, judge, played = scripted(monkeypatch, score, length)
+    assert judge.trial(replace(agent, name="fit")).passes
+    assert sorted(played) == list(range(100_000, 100_000 + episodes))
+
+
+def test_a_fit_that_spoils_a_harmless_look_points_back_to_the_original(monkeypatch):
+    agent, judge, _ = scripted(monkeypatch, lambda agent, seed: 100 if agent.name == "fit" else 900, 250)
+    assert "use the original" in judge.fault(judge.trial(replace(agent, name="fit")), "train for longer")
+
+
+@pytest.mark.slow
+def test_a_colour_that_hides_the_paddle_is_refused_and_the_users_picture_stays(monkeypatch, capsys):
+    monkeypatch.setattr(colours, "STEPS", 100)
+    cut_episodes(monkeypatch, 400)
+    Path("new").mkdir()
+    Path("new/repainted.png").write_text("mine")
+    message = refusal(adapt, PONG, "--visual", "5cba5c", "--out", "new", "--save-anchors", "new/a.npz")
+    own, unadapted, adapted, out = printed_scores(capsys)
+    assert own > max(unadapted, adapted)
+    assert "--method distil" in message
+    assert "--keep" in message
+    assert sorted(path.name for path in Path("new").glob("[!.]*")) == ["repainted.2.png", "repainted.png"]
+    assert Path("new/repainted.png").read_text() == "mine"
+    assert "repainted.2.png" in out
+
+
+@pytest.mark.slow
+def test_too_short_a_distillation_is_refused_unless_it_is_kept(monkeypatch, capsys):
+    cut_episodes(monkeypatch, 60)
+    flags = (CAR, "--visual", "far", "--method", "distil", "--steps", 2, "--out", "new")
+    assert "--steps 3000" in refusal(adapt, *flags)
+    assert not Path("new/agent.pt").exists()
+    call(adapt, *flags, "--keep")
+    assert "Kept as asked" in capsys.readouterr().out
+    assert load("new").setup.visual == "far"
+
+
+@pytest.mark.slow
+def test_a_recording_is_judged_in_the_env_and_the_better_of_two_fits_is_kept(monkeypatch, capsys):
+    """The maps stand for what a compressed recording gives: one may suit it, and not the env."""
+    cut_episodes(monkeypatch, 60)
+    save_pictures(np.zeros((100, 4, 4, 3), np.uint8))
+    right, grey = (colours.ColourMap(colours.linear(gain * torch.eye(3), torch.zeros(3))) for gain in (-1.0, 0.0))
+    maps = [right, grey]
+    monkeypatch.setattr(repaint, "fit_colours", lambda new, old: maps.pop(0))
+    monkeypatch.setattr(trials.Trial, "is_whole", False)
+    agent = load(CAR)
+    kept = repaint.repaint(agent, "inverted", "shots")
+    assert not maps, "a second fit was tried"
+    assert kept.weights_hash == repaint.with_colour_map(agent, right, kept.setup).weights_hash
+    assert "estimate" not in capsys.readouterr().out
+    maps += [grey, grey]
+    with pytest.raises(Refusal, match="leave out --frames"):
+        repaint.repaint(agent, "inverted", "shots")
+
+
+@pytest.mark.slow
+def test_noisy_jpegs_of_a_darker_camera_give_an_agent_and_an_estimate(monkeypatch, capsys):
+    monkeypatch.setattr(watching, "RANDOM_FRAMES", 1500)
+    monkeypatch.setattr(colours, "STEPS", 300)
+    monkeypatch.setattr(trials.Trial, "is_whole", True)
+    cut_episodes(monkeypatch, 60)
+    agent = load(CAR)
+
+    def darker(frames):
+        return (255 * (frames / 255) ** 1.6 * [1, 0.9, 0.7]).astype(np.uint8)
+
+    frames = darker(watching.random_frames(agent.setup, 7)).repeat(2, axis=1).repeat(2, axis=2)
+    save_pictures(np.random.default_rng(0).normal(frames, 8).clip(0, 255).astype(np.uint8), "jpg")
+    call(adapt, CAR, "--frames", "shots", "--out", "new")
+    own, *_, out = printed_scores(capsys)
+    assert out.count("(an estimate)") == 2
+    assert np.mean(trials.seeing(load("new"), darker).evaluate(3, 100_000)) > 0.8 * own
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("agent", "visual"), [(CAR, "far"), (PONG, "5cba5c")])
+def test_a_recording_from_another_camera_or_with_no_paddle_is_refused_with_no_score(agent, visual, monkeypatch, capsys):
+    monkeypatch.setattr(watching, "RANDOM_FRAMES", 1000)
+    monkeypatch.setattr(colours, "STEPS", 50)
+    save_pictures(watching.random_frames(load(agent).setup.under(visual), 7))
+    assert "in place of --frames" in refusal(adapt, agent, "--frames", "shots", "--out", "new")
+    assert "+-" not in capsys.readouterr().out
+
+
+def test_an_imitation_has_the_recordings_colours_and_noise():
+    old = np.zeros((100, 16, 16, 3), np.uint8)
+    old[:, :8] = 100
+    recorded = np.random.default_rng(0).normal(old + 60, 5).astype(np.uint8)
+    darker = colours.ColourMap(colours.linear(torch.eye(3), torch.full((3,), -60 / 63.75)))
+    imitated = colours.Imitation(darker, recorded, old)(old)
+    for half in (np.s_[:, :8], np.s_[:, 8:]):
+        assert imitated[half].mean() == pytest.approx(recorded[half].mean(), abs=4)
+        assert imitated[half].std() == pytest.approx(5, abs=1)
+
+
+# ---- Other encoders and devices ----
+
+RESIDUAL = """
+class Residual(nn.Conv2d):
+    def forward(self, x):
+        return x + super().forward(x).relu()
+
+
+def make_encoder("""
+BLOCK = {"\ndef make_encoder(": RESIDUAL, "nn.Flatten()": "Residual(32, 32, 1), nn.Flatten()"}
+FORWARD = {"self.layers(images)": "self.layers(images).tanh()"}
+
+
+@pytest.mark.parametrize(("trainer", "edits"), [("ppo_carracing.py", BLOCK), ("ppo_gym.py", FORWARD)])
+@pytest.mark.slow
+def test_an_encoder_with_code_of_its_own_is_adapted_twice_and_opens_with_its_script(trainer, edits, monkeypatch):
+    monkeypatch.setattr(colours, "STEPS", 5)
+    monkeypatch.setattr(watching, "RANDOM_FRAMES", 100)
+    monkeypatch.setattr(distil, "PAIRS", 20)
+    game = ("--env-id", "examples.catch:Catch-v0", "--frame-skip", 1) if trainer == "ppo_gym.py" else ()
+    call(edited(trainer, edits), *TINY, *game, "--run-dir", "mine")
+    flags = ("--script", "mine.py", "--keep")
+    call(adapt, "mine", "--visual", "dimmed", "--method", "distil", "--steps", 3, *flags, "--out", "once")
+    call(adapt, "once", "--visual", "inverted", *flags, "--out", "twice")
+    assert load_agent("twice", "mine.py").setup.visual == "inverted"
+    with pytest.raises(Refusal, match=r"--script mine\.py"):
+        load("twice")
+    call(collect_anchors, "--drivers", "twice", "--script", "mine.py", "--num-anchors", 10, "--steps", 10)
+
+
+@pytest.mark.slow
+def test_the_result_is_on_the_device_of_the_agent_given(monkeypatch):
+    monkeypatch.setattr(colours, "STEPS", 1)
+    monkeypatch.setattr(watching, "RANDOM_FRAMES", 100)
+    monkeypatch.setattr(distil, "PAIRS", 20)
+    for module in (repaint, distil):
+        monkeypatch.setattr(module, "checked_copy", lambda agent: load(CAR))  # a meta tensor has nothing to copy
+    agent = load(CAR)
+    agent.network.to("meta")
+    for adapted in (repaint.repaint(agent, "red", keep=True), distil.distil(agent, "red", 1, keep=True)):
+        assert all(weight.is_meta for weight in adapted.network.state_dict().values())
 
 
 # ---- Bad input ----
@@ -245,19 +465,13 @@ def test_bad_input_is_refused_and_nothing_is_lost(flags, cause):
 
 
 def test_what_cannot_be_adapted_is_refused():
-    class Halved(nn.Module):
-        def forward(self, latents):
-            return latents / 2
-
     with pytest.raises(Refusal, match="load_agent"):
         repaint.repaint(str(CAR), "red")
     agent = catcher(per_frame=False)
     with pytest.raises(Refusal, match="no background"):
         distil.distil(agent, "any")
-    agent.network.encoder.layers.append(Halved())
-    with pytest.raises(Refusal, match="code of its own"):
-        repaint.repaint(agent, "inverted")
 
 
+@pytest.mark.slow
 def test_it_runs_as_a_file():
     assert "--save-anchors" in finish(start("tools/adapt.py", "--help", env=os.environ | {"PYTHONPATH": ""}))

@@ -4,7 +4,7 @@
     python tools/adapt.py pretrained/carracing_green --visual far --method distil --out runs/far
     python tools/adapt.py pretrained/pong_plain --visual any --out runs/pong_any
 
-The result is an ordinary agent.
+The result is an ordinary agent. It plays beside the original first, and is refused if it wins back too little.
 """
 
 import sys
@@ -37,11 +37,13 @@ class Args:
     method: Literal["repaint", "distil", "distill"] | None = None
     """`repaint`, the default, maps colours and needs no pairs; `distil` trains an encoder on pairs, for any look"""
     frames: str | None = None
-    """repaint: a video or a folder of pictures of the new look, in place of playing under it"""
+    """repaint: a video or a folder of pictures of the new look; with no --visual, its score is only estimated"""
     save_anchors: str | None = None
     """repaint: an .npz file for the pairs that the map implies, with which two trained agents can be stitched"""
     steps: int | None = None
     """distil: gradient steps; by default 3,000, or 30,000 for `any`"""
+    keep: bool = False
+    """write the agent even if it plays too badly"""
     background: str | None = None
     """Atari: the colour that a visual replaces, in six hex digits, for a game that has no known one"""
     seed: int = 0
@@ -72,10 +74,9 @@ def adapt(args: Args) -> None:
             pass
     if distils:
         assert args.visual is not None
-        adapted = distil(agent, args.visual, args.steps, args.seed)
+        adapted = distil(agent, args.visual, args.steps, args.seed, args.keep)
     else:
-        adapted = repaint(agent, args.visual, args.frames, args.seed, sheet, args.save_anchors)
-        written.append(sheet)
+        adapted = repaint(agent, args.visual, args.frames, args.seed, sheet, args.save_anchors, args.keep)
     adapted.save(out)
     print("wrote", ", ".join(map(str, written)))
 

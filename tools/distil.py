@@ -1,5 +1,6 @@
 """Adapting with pairs: an encoder trained to make of a new look what the agent's own makes of the old one."""
 
+from operator import methodcaller
 from typing import Any
 
 import cv2
@@ -17,10 +18,12 @@ from ppo_atari import Muon
 from stitch_eval import Player
 
 from .fronts import checked_copy, frames_at_once, input_stage, repeatable, with_front
+from .trials import Judge, rule
 
 PAIRS = 8000
 STEPS = 3000
 ANY_STEPS = 30_000
+ANY_COLOURS = ("803080", "3050a0", "b0a040")  # that `any` is judged on
 
 
 def make_background(rng: np.random.Generator, side: int) -> np.ndarray:
@@ -43,10 +46,19 @@ def make_background(rng: np.random.Generator, side: int) -> np.ndarray:
     return cv2.GaussianBlur((picture + shade).clip(0, 255).astype(np.uint8), (0, 0), rng.uniform(0.3, 2))
 
 
+def on_colour(setup: envs.Setup, colour: str) -> envs.Setup:
+    """The game from the same camera, on a flat background."""
+    camera = "-far" if setup.picture is None and setup.look.endswith("far") else ""
+    try:
+        return setup.under(f"{colour}{camera}")
+    except Refusal:
+        cause = f"{setup.env_id} has no background that `any` could replace"
+        raise Refusal(f"{cause}: name one look with --visual") from None
+
+
 def flat_looks(setup: envs.Setup) -> list[envs.Setup]:
     """The game on black and on blue, which between them tell how much of each pixel is background."""
-    camera = "-far" if not setup.is_atari and setup.look.endswith("far") else ""
-    return [setup.under(f"{colour}{camera}", grey=False) for colour in ("000000", "0000c8")]
+    return [on_colour(setup, colour).under(grey=False) for colour in ("000000", "0000c8")]
 
 
 class AnyBackground:
@@ -83,7 +95,6 @@ def train_encoder(student: Player, teacher: Player, new: Any, old: np.ndarray, s
     network = student.network.requires_grad_(False)
     front, rest = network.encoder.requires_grad_(True).layers
     old_stage = input_stage(teacher)
-    new_stage = input_stage(student)
     with torch.no_grad():
         latents = teacher.latents(old)
         outputs = torch.cat([teacher.network.decide(chunk)[0] for chunk in latents.split(256)])
@@ -102,10 +113,12 @@ def train_encoder(student: Player, teacher: Player, new: Any, old: np.ndarray, s
         return min((step + 1) / 30, 1, 2 * (1 - step / steps))
 
     schedulers = [torch.optim.lr_scheduler.LambdaLR(optimizer, pace) for optimizer in optimizers]
+    drawn: list[torch.Tensor] = []  # by the front
+    hook = front.register_forward_hook(lambda layer, inputs, output: drawn.append(output))
     for step in trange(steps, desc="distilling", unit="step", delay=1):
         batch = torch.randint(len(old), (16,)).numpy()
-        pixels = front(new_stage(torch.from_numpy(new[batch])).flatten(0, 1))
-        guess = stitch_eval.across(network.bridge, rest(pixels).unflatten(0, (len(batch), -1)))
+        guess = network.encode(torch.from_numpy(new[batch]))
+        pixels = drawn.pop()
         loss = 3 * F.mse_loss(guess, latents[batch]) / latent_variance
         loss = loss + stitch_eval.cross_entropy(network.decide(guess)[0], outputs[batch], teacher.continuous)
         if step < steps / 2:  # the old pixels are a quick guide at first, but only the latent matters in the end
@@ -116,6 +129,7 @@ def train_encoder(student: Player, teacher: Player, new: Any, old: np.ndarray, s
         for optimizer, scheduler in zip(optimizers, schedulers, strict=True):
             optimizer.step()
             scheduler.step()
+    hook.remove()
     network.zero_grad()
     network.requires_grad_(True)
 
@@ -124,18 +138,23 @@ def is_any(visual: str | None) -> bool:
     return visual is not None and visual.strip().lower() == "any"
 
 
-def distil(agent: Player, visual: str, steps: int | None = None, seed: int = 0) -> Player:
-    """The agent with an encoder trained to make of a new look, or of `any` background, what its own made of the old."""
-    agent = checked_copy(agent)
+def distil(agent: Player, visual: str, steps: int | None = None, seed: int = 0, keep: bool = False) -> Player:
+    """The agent with an encoder trained to make of a new look, or of `any` background, what its own made of the old.
+
+    It prints how the result plays, and refuses one that wins back too little, unless told to `keep` it.
+    """
+    given = agent
+    agent = checked_copy(given)
     if steps is None:
         steps = ANY_STEPS if is_any(visual) else STEPS
     if not 1 <= steps <= 10**7:
         raise Refusal(f"--steps is {steps:,}: use 1 to 10,000,000")
-    if is_any(visual) and agent.setup.suite.name == "gym":
-        raise Refusal(f"{agent.setup.env_id} has no background that `any` could replace: name one look with --visual")
     setup = agent.setup if is_any(visual) else agent.setup.under(visual)
     looks = flat_looks(setup) if is_any(visual) else [setup]
-    looks[0].make().close()  # a look that cannot be drawn is refused now
+    envs.look(looks[0])  # a look that cannot be drawn is refused now
+    tried = [on_colour(setup, colour) for colour in ANY_COLOURS] if is_any(visual) else [setup]
+    label = ", ".join(look.label for look in tried)
+    judge = Judge(agent, [methodcaller("under", look.visual) for look in tried], label)
 
     with repeatable(seed):
         recording = envs.record([agent.driver()], PAIRS, seed=seed, views=[agent.setup, *looks])
@@ -151,4 +170,8 @@ def distil(agent: Player, visual: str, steps: int | None = None, seed: int = 0) 
         motion = 12 if is_any(visual) else 4  # what moves stands out, and nothing else does on an unknown background
         student = with_front(agent, front, setup, "distil", motion)
         train_encoder(student, agent, new, old, steps)
+        trial = judge.trial(student)
+    judge.report(trial)
+    rule(judge.fault(trial, f"train for longer, as with --steps {max(3 * steps, STEPS)}"), keep)
+    student.network.to(given.network.device)
     return student

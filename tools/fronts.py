@@ -2,7 +2,8 @@
 
 import contextlib
 import copy
-import json
+import inspect
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -20,10 +21,6 @@ def checked_copy(agent: Player) -> Player:
     if not isinstance(agent, Player):
         raise Refusal(f"the agent is a {type(agent).__name__}: open it with load_agent")
     agent.check_whole()
-    encoder = agent.network.encoder
-    if type(encoder) is not Encoder or '"script.' in json.dumps(stitch_eval.describe(encoder.layers)):
-        raise Refusal(f"{agent.name} has an encoder with code of its own, so no script could open it once adapted: "
-                      "build it from torch's own layers")  # fmt: skip
     return replace(agent, network=copy.deepcopy(agent.network).cpu())
 
 
@@ -50,9 +47,11 @@ def frames_at_once(agent: Player) -> int:
 def with_front(agent: Player, front: nn.Sequential, setup: envs.Setup, method: str, motion: int = 1) -> Player:
     """A copy of the agent, with layers that take its encoder's place in preparing the pixels."""
     network = copy.deepcopy(agent.network)
-    layers = nn.Sequential(front, network.encoder.layers)
-    centre = [127.5] * setup.shape[-1]
-    network.encoder = Encoder(layers, network.encoder.per_frame, centre, 63.75, motion)  # levels become -2 to 2
+    encoder = network.encoder  # changed in place, since its class may be a copied trainer's
+    encoder.layers = nn.Sequential(OrderedDict(front=front, behind=encoder.layers))  # `rebuild` knows these names
+    encoder.centre = torch.full((setup.shape[-1],), 127.5)
+    encoder.scale = 63.75  # levels become -2 to 2
+    encoder.motion = motion if "motion" in inspect.signature(type(encoder)).parameters else 1
     origin = copy.deepcopy(agent.origin)
     origin["encoder"]["settings"]["adapted"] = method  # its scores say so
     return replace(agent, name=f"{agent.name} adapted", network=network.eval(), setup=setup, origin=origin)
