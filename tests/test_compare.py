@@ -294,6 +294,15 @@ def test_a_default_that_differs_between_seeds_is_one_arm(arms):
     assert means(arms("scores.csv")) == {"default": "15"}
 
 
+def test_cuts_are_never_pooled_and_a_file_without_them_has_none(arms):
+    write_scores(episodes(1, [10], method="local"))
+    Path("scores.csv").rename("old.csv")
+    played = [(2, 20, ""), (1, 40, "1"), (2, 60, "1.0"), (3, 90, "2")]
+    write_scores(*(episodes(seed, [score], method="local", cut=cut, chance_cka=seed) for seed, score, cut in played))
+    assert means(arms("old.csv", "scores.csv")) == {"no cut": "15", "cut=1": "50", "cut=2": "90"}
+    assert means(arms("old.csv")) == {"local": "10"}
+
+
 def test_names_stay_text_in_every_format(arms):
     name = r"=a|b_c $x$ 5% \input{y} <i>"
     make_run("a", 1, [1], script=name)

@@ -9,7 +9,7 @@ from .summaries import Summary, grouped
 Settings = dict[str, str]
 
 # Settings are known here by how their names end.
-LEADING = ("script", "encoder", "method", "visual", "task", "head", "pairs", "env_code")  # in a name if they differ
+LEADING = ("script", "encoder", "method", "cut", "visual", "task", "head", "pairs", "env_code")  # named if they differ
 LAST_RESORTS = ("name", "code", "hash", "version", "versions")  # in a name only if nothing else tells two apart
 
 
@@ -53,6 +53,7 @@ def name_rivals(arms: list[Arm]) -> None:
 
     def spell(arm: Arm, names: list[str]) -> str:
         words = [f"{key}={arm.settings[key] or 'none'}" for key in names if key in arm.settings]
+        words = ["no cut" if word == "cut=none" else word for word in words]
         return ", ".join(word for word in words if word not in ("encoder=trained", "pairs=exact"))
 
     chosen = [key for key in differing if len(differing) <= 3 or key.endswith(LEADING)]

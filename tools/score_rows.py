@@ -15,11 +15,11 @@ SIDES = ("encoder", "controller")
 VISUALS = ("encoder_visual", "controller_visual", "play_visual")
 WHOLE_NUMBERS = (
     *("encoder_seed", "controller_seed", "episode_seed", "default"),
-    *("best_agreeing", "num_anchors", "kernel_features", "max_steps"),
+    *("best_agreeing", "num_anchors", "kernel_features", "max_steps", "cut"),
 )
 SETTINGS = (
     *("env_id", "encoder_visual", "controller_visual", "controller_task", "play_visual"),
-    *("head", "actions", "renderer", "sticky_actions", "background", "max_steps"),
+    *("head", "actions", "renderer", "sticky_actions", "background", "max_steps", "cut"),
 )
 # Where one of these is blank, it does not apply or was not recorded.
 OPTIONAL_SETTINGS = (
