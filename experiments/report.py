@@ -13,7 +13,6 @@ from statistics import mean
 from typing import Any
 from urllib.parse import quote
 
-import numpy as np
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter
 
@@ -173,19 +172,9 @@ def time_saved(game: Game) -> Iterator[str]:
 # ---- Figures ----
 
 
-def panels(count: int, columns: int, width: float, height: float, **options: Any) -> tuple[Any, list[Any]]:
-    columns = min(count, columns)
-    rows = -(-count // columns)
-    figure = plots.new_figure(max(width * columns, 7), height * rows + 0.5)
-    axes = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
-    for unused in axes[count:]:
-        unused.remove()
-    return figure, axes[:count]
-
-
 def headline_figure(games: list[Game]) -> Any:
     """Each game with the first way of taking actions that has scores."""
-    figure, axes = panels(len(games), 2, 5.6, 3.7)
+    figure, axes = plots.panels(len(games), 2, 5.6, 3.7)
     summaries = []
     for ax, game in zip(axes, games, strict=True):
         actions = next(actions for actions in game.study.actions if game.grids(actions))
@@ -213,24 +202,11 @@ def headline_figure(games: list[Game]) -> Any:
 def heat_maps(grids: list[Grid], order: list[str], style: str) -> Any:
     rows = [name for name in order if any(name in grid.rows for grid in grids)]
     columns = [name for name in order if any(name in grid.columns for grid in grids)]
-    tables = np.full((len(grids), len(rows), len(columns)), np.nan)
-    for grid, means in zip(grids, tables, strict=True):
-        for row, column in grid.cells:
-            means[rows.index(row), columns.index(column)] = grid.cell((row, column)).mean
-    cell_width = 0.8 if style.endswith("g") else 0.5  # tiny scores take more digits
-    figure, axes = panels(len(grids), 3, 1.6 + cell_width * max(len(columns), 3), 1.3 + 0.35 * len(rows))
-    for ax, grid, means in zip(axes, grids, tables, strict=True):
-        image = ax.imshow(means, vmin=np.nanmin(tables), vmax=np.nanmax(tables), aspect="auto")
-        for (row, column), score in np.ndenumerate(means):
-            if np.isfinite(score):
-                colour = "white" if image.norm(score) < 0.6 else "black"
-                ax.text(column, row, f"{score:{style}}", ha="center", va="center", color=colour)
-        ax.set_xticks(range(len(columns)), columns, rotation=30, ha="right")
-        ax.set_yticks(range(len(rows)), rows)
-        ax.set_title(grid.title.replace(", ", ",\n"), fontsize="medium")
-    figure.supxlabel("controller")
-    figure.supylabel("encoder")
-    return figure
+    maps = []
+    for grid in grids:
+        cells = {(rows.index(row), columns.index(column)): grid.cell((row, column)).mean for row, column in grid.cells}
+        maps.append(plots.HeatMap(grid.title, rows, columns, cells, style))
+    return plots.heat_maps(maps)
 
 
 def training_curves(game: Game) -> Any:
@@ -238,7 +214,7 @@ def training_curves(game: Game) -> Any:
     variations = grouped([job for job in curves if curves[job]["eval/score"]], lambda job: job.variation.name)
     if not variations:
         return None
-    figure, axes = panels(len(variations), 4, 3, 2.6, sharey=True)
+    figure, axes = plots.panels(len(variations), 4, 3, 2.6, sharey=True)
     lines = {}
     summaries = []
     for ax, jobs in zip(axes, variations, strict=True):

@@ -303,6 +303,175 @@ def test_cuts_are_never_pooled_and_a_file_without_them_has_none(arms):
     assert means(arms("old.csv")) == {"local": "10"}
 
 
+@pytest.fixture
+def drawn(monkeypatch):
+    """The axes of one figure, with nothing else drawn or written."""
+
+    def axes(name, *flags):
+        found = {}
+        monkeypatch.setattr(plots, "bars_figure", lambda _: None)
+        monkeypatch.setattr(plots, "curves_figure", lambda _: None)
+        monkeypatch.setattr(compare, "write_comparison", lambda _, figures, __: found.update(figures) or [])
+        call(compare, *flags)
+        return found[name].axes if name in found else []
+
+    return axes
+
+
+def lines_in(ax):
+    """Each line's points. A level line is only its score."""
+    names = [text.get_text().replace("\n", " ") for text in ax.get_legend().get_texts()]
+    lines = [line for line in ax.lines if line.get_markerfacecolor() != "white"]
+    shapes = [line.get_ydata()[0] if line.get_linestyle() == ":" else dict(line.get_xydata()) for line in lines]
+    return dict(zip(names, shapes, strict=True))
+
+
+def cells_in(ax):
+    encoders = [label.get_text() for label in ax.get_yticklabels()]
+    controllers = [label.get_text() for label in ax.get_xticklabels()]
+    texts = {text.get_position(): text.get_text() for text in ax.texts}
+    table = [[texts.get((column, row)) for column in range(len(controllers))] for row in range(len(encoders))]
+    return encoders, controllers, table
+
+
+def whole(seed, score, **columns):
+    return episodes(seed, [score], **{"method": "end_to_end", "default": 1, "num_anchors": ""} | columns)
+
+
+def cell(encoder, controller, score, **columns):
+    visuals = {"encoder_visual": encoder, "play_visual": encoder, "controller_visual": controller}
+    return episodes(1, [score], **visuals | columns)
+
+
+def own(visual, score, **columns):
+    return cell(visual, visual, score, method="end_to_end", default=1, num_anchors="", **columns)
+
+
+def test_a_line_has_a_band_and_an_agents_own_score_is_level(drawn):
+    played = [(1, 1000, 70), (2, 1000, 90), (1, 16, 10), (2, 16, 30)]
+    svd = [episodes(seed, [score], num_anchors=count) for seed, count, score in played]
+    write_scores(*svd, episodes(1, [5], method="local", num_anchors=16), whole(1, 100), whole(2, 110))
+    [ax] = drawn("lines", "scores.csv", "--x", "num-anchors")
+    assert lines_in(ax) == {"method=svd": {16: 20, 1000: 80}, "method=local": {16: 5}, "method=end_to_end": 105}
+    band = {tuple(corner) for corner in ax.collections[0].get_paths()[0].vertices}
+    assert band == {(16, 10), (16, 30), (1000, 70), (1000, 90)}
+    assert ax.get_xscale() == "log"
+
+
+@pytest.mark.parametrize(
+    ("rates", "scale"), [((0.1, 0.2, 0.9), "linear"), ((1e-5, 1e-4, 1e-3), "log"), ((0, 1e-4, 1e-2), "symlog")]
+)
+def test_runs_are_drawn_against_a_setting(drawn, rates, scale):
+    for score, rate in enumerate(rates):
+        make_run(f"a_{score}", 1, [score], learning_rate=rate, finished=score > 0)
+    make_run("b", 1, [7], learning_rate=None)
+    [ax] = drawn("lines", "runs", "--x", "learning rate")
+    assert lines_in(ax) == {"base": {rates[0]: 0, rates[1]: 1, rates[2]: 2}, "learning_rate=None": 7}
+    assert ax.get_xscale() == scale
+    [hollow] = [line for line in ax.lines if line.get_markerfacecolor() == "white"]
+    assert hollow.get_xydata().tolist() == [[rates[0], 0]]
+
+
+def test_a_default_that_changes_along_x_is_one_line(drawn):
+    winners = [(16, "ridge", 10), (64, "kernel", 20), (256, "ridge", 30)]
+    defaults = [episodes(1, [score], method=method, num_anchors=count, default=1) for count, method, score in winners]
+    write_scores(*defaults)
+    default = {16: 10, 64: 20, 256: 30}
+    assert lines_in(*drawn("lines", "scores.csv", "--x", "num_anchors")) == {"default": default}
+    write_scores(*defaults, episodes(1, [15], method="ridge", num_anchors=64))
+    found = lines_in(*drawn("lines", "scores.csv", "--x", "num_anchors"))
+    assert found == {"method=ridge": {16: 10, 64: 15, 256: 30}, "method=default": default}
+
+
+def test_no_cut_is_level_beside_the_cuts(drawn):
+    write_scores(*(episodes(1, [score], method="local", cut=cut) for cut, score in (("", 5), (2, 20), (1, 30))))
+    assert lines_in(*drawn("lines", "scores.csv", "--x", "cut")) == {"local": {1: 30, 2: 20}, "no cut": 5}
+
+
+def test_a_setting_means_the_half_in_which_it_varies(drawn):
+    stitched = [episodes(1, [size], **trained(encoder={"size": 48}, size=size)) for size in (48, 64)]
+    wholes = [whole(1, 2 * size, **trained(size=size)) for size in (48, 64)]
+    write_scores(*stitched, *wholes)
+    found = lines_in(*drawn("lines", "scores.csv", "--x", "size"))
+    assert found == {"method=svd": {48: 48, 64: 64}, "method=end_to_end": {48: 96, 64: 128}}
+    write_scores(*stitched, episodes(1, [1], **trained(encoder={"size": 96})))
+    assert "controller_size or encoder_size" in refusal(compare, "scores.csv", "--x", "size")
+
+
+def test_a_line_passes_through_the_value_that_its_agent_trained_with(drawn):
+    played = [(0.0, 20), (0.25, 5)]
+    write_scores(*(whole(1, score, sticky_actions=now, **trained(sticky_actions=0.0)) for now, score in played))
+    assert lines_in(*drawn("lines", "scores.csv", "--x", "sticky_actions")) == {"end_to_end": {0: 20, 0.25: 5}}
+
+
+@pytest.mark.parametrize(
+    ("x", "cause"), [("anchors", "no setting"), ("chance_cka", "no setting"), ("encoder_visual", "no numbers")]
+)
+def test_an_x_that_cannot_be_drawn_is_refused_with_those_that_can(x, cause):
+    write_scores(cell("008000", "red", 1, chance_cka=0.1), cell("000080", "red", 2, num_anchors=9, chance_cka=0.2))
+    message = refusal(compare, "scores.csv", "--x", x, "--out", "out")
+    assert cause in message
+    assert message.strip().endswith("choose from num_anchors")
+    assert not Path("out").exists()
+
+
+def test_an_ignored_x_is_refused():
+    write_scores(episodes(1, [1]))
+    assert "--ignore pools" in refusal(compare, "scores.csv", "--x", "num_anchors", "--ignore", "num-anchors")
+
+
+def test_a_grid_has_a_panel_for_each_method_and_own_scores_on_the_diagonal(drawn):
+    naive = {"method": "naive", "num_anchors": ""}
+    write_scores(
+        cell("red", "green", 70, method="ridge", default=1),
+        cell("green", "red", 80, method="kernel", default=1),
+        cell("blue", "red", 60, method="ridge", default=1),
+        cell("red", "green", 11, **naive),
+        cell("green", "red", 12, **naive),
+        cell("red", "red", 13, **naive),
+        own("red", 90),
+        own("green", 95),
+        own("green", 55, actions="sampled"),
+    )
+    axes = drawn("heatmap", "scores.csv")
+    assert {ax.get_title(): cells_in(ax) for ax in axes} == {
+        "method=default": (["green", "red", "blue"], ["green", "red"], [["(95)", "80"], ["70", "(90)"], [None, "60"]]),
+        "method=naive": (["green", "red"], ["green", "red"], [["(95)", "12"], ["11", "13\n(90)"]]),
+    }
+    assert {ax.images[0].get_clim() for ax in axes} == {(11, 95)}
+
+
+def test_each_cut_has_its_own_panel(drawn):
+    sides = [("red", "green"), ("green", "red")]
+    stitched = [cell(*pair, score, method="local", cut=cut) for pair in sides for cut, score in (("", 10), (1, 20))]
+    write_scores(*stitched, own("red", 90))
+    assert {ax.get_title(): cells_in(ax)[2] for ax in drawn("heatmap", "scores.csv")} == {
+        "no cut": [["(90)", "10"], ["10", None]],
+        "cut=1": [["(90)", "20"], ["20", None]],
+    }
+
+
+def test_one_row_or_unrelated_couples_are_no_grid(drawn):
+    write_scores(cell("red", "green", 1), cell("red", "blue", 2), own("red", 3), own("green", 4))
+    assert not drawn("heatmap", "scores.csv")
+    write_scores(cell("red", "green", 1), cell("far", "blue", 2))
+    assert not drawn("heatmap", "scores.csv")
+
+
+@pytest.mark.slow
+def test_lines_and_heatmaps_are_written_and_only_our_stale_ones_removed():
+    write_scores(cell("red", "green", 1), cell("green", "red", 2), own("red", 3))
+    call(compare, "scores.csv", "--x", "num_anchors", "--out", "out")
+    for name in ("lines", "heatmap"):
+        assert Path(f"out/{name}.png").read_bytes().startswith(b"\x89PNG")
+        assert Path(f"out/{name}.pdf").read_bytes().startswith(b"%PDF")
+    Path("out/heatmap.pdf").write_text("mine")
+    assert "heatmap.pdf" in refusal(compare, "scores.csv", "--out", "out")
+    write_scores(episodes(1, [1]))
+    call(compare, "scores.csv", "--out", "out")
+    assert {path.name for path in Path("out").glob("*.p*")} == {"bars.png", "bars.pdf", "heatmap.pdf"}
+
+
 def test_names_stay_text_in_every_format(arms):
     name = r"=a|b_c $x$ 5% \input{y} <i>"
     make_run("a", 1, [1], script=name)

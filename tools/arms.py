@@ -28,6 +28,23 @@ class Arm:
     def game(self) -> str:
         return self.settings.get("env_id", "")
 
+    @property
+    def measure(self) -> str:
+        return "score" if self.curves is None else "validation score"
+
+    @property
+    def contest(self) -> tuple[str, str]:
+        """Arms that share this can share an axis."""
+        return self.game, self.measure
+
+    @property
+    def is_whole(self) -> bool:
+        return self.settings.get("method") == "end_to_end"
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.measured_on.endswith(", unfinished")
+
 
 def shorten_paths(arms: list[Arm]) -> None:
     """Name each picture from the folder that holds them all, which is the same wherever the command runs."""
@@ -43,7 +60,7 @@ def shorten_paths(arms: list[Arm]) -> None:
 def name_rivals(arms: list[Arm]) -> None:
     """Of many differences, a name holds those that tell its arm apart."""
     keys = list(dict.fromkeys(key for arm in arms for key in arm.settings))
-    keys.sort(key=lambda key: (not key.endswith("script"), not key.endswith(LEADING)))
+    keys.sort(key=lambda key: (not key.endswith("script"), not key.endswith(LEADING), key == "cut"))
     last_resorts = [key for ending in LAST_RESORTS for key in keys if key.endswith(ending) and key not in LEADING]
     ordinary = [key for key in keys if key not in last_resorts]
     differing = [key for key in ordinary if len({arm.settings[key] for arm in arms if key in arm.settings}) > 1]
@@ -67,7 +84,7 @@ def name_rivals(arms: list[Arm]) -> None:
 
 def name_arms(arms: list[Arm]) -> None:
     shorten_paths(arms)
-    for rivals in grouped(arms, lambda arm: (arm.game, arm.curves is None)):
+    for rivals in grouped(arms, lambda arm: arm.contest):
         name_rivals(rivals)
     if len({arm.game for arm in arms}) > 1:
         for arm in arms:

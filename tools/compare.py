@@ -1,7 +1,8 @@
-"""Compare runs and scores over their seeds: a table, learning curves and a bar chart.
+"""Compare runs and scores over their seeds: a table, learning curves, bars and heat maps.
 
     python tools/compare.py runs/baseline_* runs/idea_* --out figures/idea
     python tools/compare.py scores.csv --out figures/stitching
+    python tools/compare.py scores.csv --x num_anchors --out figures/anchors
 
 Each arm is named by what sets it apart from the others.
 """
@@ -11,6 +12,7 @@ import sys
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 import tyro
 
@@ -22,14 +24,16 @@ import stitch_eval
 from envs import Refusal
 from stitch_eval import INCIDENTAL, RELATIVE_FLAGS
 
-from . import plots, tables
+from . import grids, lines, plots, tables
 from .arms import Arm, Settings, name_arms
 from .outputs import MARK, is_ours, write_outputs
 from .run_arms import read_run, run_arms
-from .score_arms import read_pairs, score_arms, spellings
+from .score_arms import Pair, read_pairs, score_arms, simplify, spellings
 from .score_rows import OPTIONAL_SETTINGS
 
 MAX_ARMS = 100
+FIGURES = ("curves", "bars", "lines", "heatmap")
+KINDS = ("png", "pdf")
 # Ignoring one of these is no mistake, though the inputs may lack it.
 MAY_BE_ABSENT = {"seed", "init_from", *INCIDENTAL, *RELATIVE_FLAGS, *OPTIONAL_SETTINGS}
 
@@ -42,6 +46,8 @@ class Args:
     """the folder for the table and the figures"""
     ignore: list[str] = field(default_factory=list)
     """settings that do not tell arms apart, such as an init_from that differs with each seed"""
+    x: str | None = None
+    """also draw the score against this numeric setting, such as num_anchors, cut or learning_rate"""
 
 
 def find_inputs(names: list[str]) -> tuple[list[Path], list[Path]]:
@@ -72,23 +78,41 @@ def check_ignored(ignore: set[str], inputs: list[Settings]) -> None:
         raise Refusal(f"--ignore has {name!r}, which is no setting of these runs or scores: the nearest are {nearest}")
 
 
-def read_arms(args: Args) -> list[Arm]:
-    ignore = {name.lstrip("-").replace("-", "_") for name in args.ignore}
+def setting_name(typed: str) -> str:
+    return typed.strip().lstrip("-").replace("-", "_").replace(" ", "_")
+
+
+def read_inputs(args: Args) -> tuple[list[Arm], list[Pair]]:
+    """The runs as arms, and the scores as pairs, which each figure groups in its own way."""
+    ignore = set(map(setting_name, args.ignore))
+    if args.x and spellings(setting_name(args.x)) & ignore:
+        raise Refusal(f"--ignore pools the values of {args.x}, which --x would draw apart: leave it out of one")
     folders, scored = find_inputs(args.paths)
     runs = [read_run(folder) for folder in folders]
     pairs = [pair for path in scored for pair in read_pairs(path)]
     if not runs and not pairs:
         raise Refusal("these paths hold no runs and no played episodes: name run folders or scores files")
     check_ignored(ignore, [run.settings for run in runs] + [pair.settings for pair in pairs])
-    arms = run_arms(runs, ignore) + score_arms(pairs, ignore)
-    if len(arms) > MAX_ARMS:
-        fix = "name fewer, or pool some with --ignore"
-        raise Refusal(f"these make {len(arms)} arms, and {MAX_ARMS} is the limit: {fix}")
-    name_arms(arms)
-    return arms
+    simplify(pairs, ignore)
+    return run_arms(runs, ignore), pairs
 
 
-def write_comparison(arms: list[Arm], out: Path) -> list[Path]:
+def draw(arms: list[Arm], pairs: list[Pair], x: str | None) -> dict[str, Any]:
+    trained = [arm for arm in arms if arm.curves]
+    figures = {}
+    if x is not None:
+        figures["lines"] = plots.lines_figure(lines.lines_along(x, trained, pairs), x)
+    if any(any(run.values()) for arm in trained for run in arm.curves or ()):
+        figures["curves"] = plots.curves_figure(trained)
+    if any(arm.summary for arm in arms):
+        figures["bars"] = plots.bars_figure(arms)
+    maps = grids.find_grids(pairs)
+    if maps:
+        figures["heatmap"] = plots.heat_maps(maps, grids.margins(maps))
+    return figures
+
+
+def write_comparison(arms: list[Arm], figures: dict[str, Any], out: Path) -> list[Path]:
     rows = tables.table_rows(arms)
     texts = {
         "table.md": f"{tables.markdown_table(rows)}\n<!-- {MARK} -->\n",
@@ -96,16 +120,10 @@ def write_comparison(arms: list[Arm], out: Path) -> list[Path]:
         "table.csv": tables.csv_table(arms),
     }
     outputs = {out / name: text.encode(errors="replace") for name, text in texts.items()}
-    trained = [arm for arm in arms if arm.curves]
-    figures = {}
-    if any(any(run.values()) for arm in trained for run in arm.curves or ()):
-        figures["curves"] = plots.curves_figure(trained)
-    if any(arm.summary for arm in arms):
-        figures["bars"] = plots.bars_figure(arms)
     for name, figure in figures.items():
-        outputs |= {out / f"{name}.{kind}": plots.picture(figure, kind) for kind in ("png", "pdf")}
+        outputs |= {out / f"{name}.{kind}": plots.picture(figure, kind) for kind in KINDS}
     write_outputs(outputs)
-    for path in [out / f"{name}.{kind}" for name in ("curves", "bars") for kind in ("png", "pdf")]:
+    for path in [out / f"{name}.{kind}" for name in FIGURES for kind in KINDS]:
         if path not in outputs and path.exists() and is_ours(path):  # it would be taken for this comparison's
             path.unlink()
     return list(outputs)
@@ -114,9 +132,15 @@ def write_comparison(arms: list[Arm], out: Path) -> list[Path]:
 def experiment(args: Args) -> None:
     if not all(importlib.util.find_spec(name) for name in ("matplotlib", "scipy")):
         raise Refusal('comparing needs matplotlib and scipy: pip install ".[experiments]"')
-    arms = read_arms(args)
+    trained, pairs = read_inputs(args)
+    arms = trained + score_arms(pairs)
+    if len(arms) > MAX_ARMS:
+        fix = "name fewer, or pool some with --ignore"
+        raise Refusal(f"these make {len(arms)} arms, and {MAX_ARMS} is the limit: {fix}")
+    name_arms(arms)
+    figures = draw(arms, pairs, None if args.x is None else setting_name(args.x))
     out = Path(args.out).expanduser()
-    written = write_comparison(arms, out)
+    written = write_comparison(arms, figures, out)
     print(tables.plain_table(tables.table_rows(arms)))
     if any(arm.other_settings for arm in arms):
         print("The arms differ in more than their names say: table.csv has the rest.")

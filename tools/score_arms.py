@@ -1,5 +1,6 @@
 """Played episodes, grouped into pairs of an encoder and a controller, and those into arms."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -80,9 +81,13 @@ def drop_implied(pairs: list[Pair]) -> None:
             del pair.settings["play_visual"]
 
 
+def stem(key: str) -> str:
+    return key.removeprefix("encoder_").removeprefix("controller_")
+
+
 def spellings(key: str) -> set[str]:
     """The names by which a setting may be ignored: `encoder_size`, or `size` for both halves."""
-    return {key, key.removeprefix("encoder_").removeprefix("controller_")}
+    return {key, stem(key)}
 
 
 def set_aside(pairs: list[Pair], ignore: set[str]) -> None:
@@ -112,6 +117,8 @@ def with_defaults(pairs: list[Pair]) -> list[Pair]:
     if {pair.halves for pair in chosen} != {pair.halves for pair in pairs}:
         return pairs
     asked = {pair.settings.get("method") for pair in pairs if not pair.is_default}
+    if asked and not default_varies(pairs) and len(grouped(chosen, lambda pair: pair.settings)) > 1:
+        asked.add(chosen[0].settings.get("method"))  # it beat the others all along a line or a grid, so it is whole
     kept = [pair for pair in pairs if pair.settings.get("method") in asked]
     return kept + [replace(pair, settings=pair.settings | {"method": "default"}) for pair in chosen]
 
@@ -127,11 +134,15 @@ def score_arm(pairs: list[Pair]) -> Arm:
     return Arm(pairs[0].settings, f"{episodes} episodes", summarise(values))
 
 
-def score_arms(pairs: list[Pair], ignore: set[str]) -> list[Arm]:
+def simplify(pairs: list[Pair], ignore: set[str]) -> None:
     drop_implied(pairs)
     set_aside(pairs, ignore)
     merge_sides(pairs)
-    families = grouped(pairs, lambda pair: sorted((pair.settings | {"method": ""}).items()))
+
+
+def score_arms(pairs: list[Pair], shared: Callable[[Settings], Settings] = dict) -> list[Arm]:
+    """`shared` gives the settings that a figure's line or panel has throughout, so that its default map is one."""
+    families = grouped(pairs, lambda pair: sorted((shared(pair.settings) | {"method": ""}).items()))
     if any(map(default_varies, families)):  # then in all, so that arms to be compared have one name for it
         pairs = [pair for family in families for pair in with_defaults(family)]
     arms = [score_arm(alike) for alike in grouped(numbered(pairs), lambda pair: sorted(pair.settings.items()))]
