@@ -8,8 +8,9 @@ import warnings
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():  # simulators look for a screen
     os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")  # under `dummy`, some draw nothing
-    if "MUJOCO_GL" not in os.environ and ctypes.util.find_library("EGL"):
-        os.environ["MUJOCO_GL"] = "egl"
+    if ctypes.util.find_library("EGL"):
+        os.environ.setdefault("MUJOCO_GL", "egl")
+        os.environ.setdefault("PYGLET_HEADLESS", "1")
 warnings.filterwarnings("ignore", "builtin type .* has no __module__")  # Box2D's bindings, on import
 
 from envs.anchors import Anchors, check_total, held_out

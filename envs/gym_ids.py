@@ -2,10 +2,12 @@
 
 import importlib
 import inspect
+import io
 import os
 import re
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -125,7 +127,8 @@ def registration(env_id: str) -> tuple[str, EnvSpec] | None:
 
 def register(module: str, spec: EnvSpec) -> None:
     """Take on another process's `registration`."""
-    if module:
-        importlib.import_module(module)
-    find_creator(spec)  # whose module may register the id too, and would warn if it came second
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # the user has had any greeting once
+        if module:
+            importlib.import_module(module)
+        find_creator(spec)  # whose module may register the id too, and would warn if it came second
     gym.registry[spec.id] = spec
