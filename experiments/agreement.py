@@ -18,10 +18,10 @@ import collect_anchors
 import stitch_eval
 from envs import Refusal, read_scores
 from experiments.launchers import ROOT
-from tools import plots
-from tools.curves import Curve, number
-from tools.outputs import write_outputs
-from tools.summaries import grouped
+from tools.comparing import plots
+from tools.comparing.curves import Curve, number
+from tools.comparing.outputs import write_outputs
+from tools.comparing.summaries import grouped
 
 COUNTS = (16, 64, 256, 1024, 3136, 8000)
 METHODS = ("svd", "ridge", "kernel", "tuned")

@@ -20,8 +20,8 @@ import stitch_eval
 from envs.carracing import look
 from experiments.launchers import ROOT
 from stitch_eval import Player, load_agent, stitch
-from tools import plots
-from tools.outputs import write_outputs
+from tools.comparing import plots
+from tools.comparing.outputs import write_outputs
 
 
 @dataclass

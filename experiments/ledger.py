@@ -14,8 +14,8 @@ from envs.files.fingerprints import fingerprint
 from experiments.jobs import OWN_SCORES, SCORES, Job, Scoring, Training
 from experiments.study import short_name
 from experiments.upgrade import CURVES, TIMES, curve_files, gather_curves, is_old, remove_curve_files, upgrade
-from tools.curves import Curve, Row, curves_of, number, read_curves, read_rows, smoothed
-from tools.score_rows import SIDES, VISUALS, score_rows
+from tools.comparing.curves import Curve, Row, curves_of, number, read_curves, read_rows, smoothed
+from tools.comparing.score_rows import SIDES, VISUALS, score_rows
 
 
 def read_table(path: Path) -> list[Row]:

@@ -23,10 +23,10 @@ from envs import Refusal, files
 from envs.names import plain_name
 from experiments.results import Game, Grid, Key, read_games
 from experiments.study import HEADS
-from tools import plots
-from tools.outputs import write_outputs
-from tools.summaries import Summary, grouped
-from tools.tables import markdown_table, markdown_text, number_style
+from tools.comparing import plots
+from tools.comparing.outputs import write_outputs
+from tools.comparing.summaries import Summary, grouped
+from tools.comparing.tables import markdown_table, markdown_text, number_style
 
 BEGIN = "<!-- experiments/report.py writes from here -->"
 END = "<!-- to here -->"

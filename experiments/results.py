@@ -13,8 +13,8 @@ from experiments.jobs import Job, Plan, Scoring, Training
 from experiments.launchers import ROOT
 from experiments.ledger import Ledger, read_code
 from experiments.study import HEADS, Study, Variation, read_study, short_name
-from tools.curves import read_rows
-from tools.summaries import Summary, summarise
+from tools.comparing.curves import read_rows
+from tools.comparing.summaries import Summary, summarise
 
 Key = tuple[str, str]  # a row and a column
 

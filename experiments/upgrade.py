@@ -15,7 +15,7 @@ from pathlib import Path
 from envs import Refusal
 from experiments.jobs import OWN_SCORES, SCORES, Job, Plan, Scoring
 from experiments.study import Study, options, read_study
-from tools.curves import Row, read_rows
+from tools.comparing.curves import Row, read_rows
 
 TIMES = "times.csv"
 CURVES = "curves.csv"

@@ -19,7 +19,8 @@ import stitch_eval
 from envs import Refusal
 from envs.anchors import driving
 from stitch_eval import Agent, Controller, Encoder, load_agent, stitch
-from tools import adapt, colours, distil, repaint, trials, watching
+from tools import adapt, distil, repaint
+from tools.adapting import colours, trials, watching
 
 PONG = PRETRAINED / "pong_plain"
 CAR = PRETRAINED / "carracing_green"

@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 from conftest import PRETRAINED, ROOT, call, refusal, rows
 
-from tools import compare, plots
-from tools.arms import Arm
-from tools.curves import smoothed
-from tools.outputs import MARK
-from tools.summaries import summarise
+from tools import compare
+from tools.comparing import plots
+from tools.comparing.arms import Arm
+from tools.comparing.curves import smoothed
+from tools.comparing.outputs import MARK
+from tools.comparing.summaries import summarise
 
 HEADER = (ROOT / "results/carracing/scores.csv").read_text().partition("\n")[0].split(",")
 

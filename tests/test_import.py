@@ -30,8 +30,9 @@ import envs
 import stitch_eval
 from experiments.imports import import_a3c
 from stitch_eval import load_agent, stitch
-from tools import import_agent, vision_models
+from tools import import_agent
 from tools.import_agent import import_network
+from tools.importing import vision_models
 
 PONG = PRETRAINED / "pong_plain"
 NOISE = np.random.default_rng(0).integers(256, size=(5, 4, 84, 84), dtype=np.uint8)

@@ -12,9 +12,9 @@ from conftest import ROOT, call, refusal, rows
 from experiments import report
 from experiments.results import read_games, same_visual
 from experiments.upgrade import choose_default
-from tools import plots
-from tools.outputs import MARK
-from tools.summaries import summarise
+from tools.comparing import plots
+from tools.comparing.outputs import MARK
+from tools.comparing.summaries import summarise
 
 
 @pytest.fixture

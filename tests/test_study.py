@@ -23,7 +23,7 @@ from experiments.results import read_games
 from experiments.study import options, read_study
 from stitch_eval import INCIDENTAL
 from tools import compare
-from tools.summaries import grouped
+from tools.comparing.summaries import grouped
 
 STUDIES = ROOT / "experiments/studies"
 TINY = (STUDIES / "tiny.toml").read_text()

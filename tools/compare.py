@@ -24,12 +24,12 @@ import stitch_eval
 from envs import Refusal
 from stitch_eval import INCIDENTAL, RELATIVE_FLAGS
 
-from . import grids, lines, plots, tables
-from .arms import Arm, Settings, name_arms
-from .outputs import MARK, is_ours, write_outputs
-from .run_arms import read_run, run_arms
-from .score_arms import Pair, read_pairs, score_arms, simplify, spellings
-from .score_rows import OPTIONAL_SETTINGS
+from .comparing import grids, lines, plots, tables
+from .comparing.arms import Arm, Settings, name_arms
+from .comparing.outputs import MARK, is_ours, write_outputs
+from .comparing.run_arms import read_run, run_arms
+from .comparing.score_arms import Pair, read_pairs, score_arms, simplify, spellings
+from .comparing.score_rows import OPTIONAL_SETTINGS
 
 MAX_ARMS = 100
 FIGURES = ("curves", "bars", "lines", "heatmap")

@@ -17,8 +17,8 @@ from envs.gym_envs import shrink
 from ppo_atari import Muon
 from stitch_eval import Player
 
-from .fronts import checked_copy, frames_at_once, input_stage, repeatable, with_front
-from .trials import Judge, rule
+from .adapting.fronts import checked_copy, frames_at_once, input_stage, repeatable, with_front
+from .adapting.trials import Judge, rule
 
 PAIRS = 8000
 STEPS = 3000

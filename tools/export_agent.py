@@ -30,7 +30,7 @@ import envs
 from envs import Refusal, files
 from stitch_eval import Agent, Player, load_agent, parse_flags, run_command
 
-from .tracing import traceable
+from .importing.tracing import traceable
 
 PRODUCER = "zero-shot-stitching"
 ONNX_FILE_BYTES = 2**31  # all that one can hold

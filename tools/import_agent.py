@@ -22,9 +22,9 @@ import envs
 from envs import Refusal
 from stitch_eval import Player, parse_flags, run_command
 
-from .nature_cnn import import_atari
-from .networks import import_network
-from .vision_models import import_vision_model
+from .importing.nature_cnn import import_atari
+from .importing.networks import import_network
+from .importing.vision_models import import_vision_model
 
 __all__ = ["import_network", "main"]
 

@@ -15,10 +15,10 @@ import envs
 from envs import Refusal
 from stitch_eval import Player
 
-from .colours import ColourMap, Imitation, fit_colours, thinned
-from .fronts import checked_copy, frames_at_once, input_stage, repeatable, with_front
-from .trials import Judge, Trial, rule, seeing
-from .watching import random_frames, recorded_frames, skilled_frames
+from .adapting.colours import ColourMap, Imitation, fit_colours, thinned
+from .adapting.fronts import checked_copy, frames_at_once, input_stage, repeatable, with_front
+from .adapting.trials import Judge, Trial, rule, seeing
+from .adapting.watching import random_frames, recorded_frames, skilled_frames
 
 MAX_MISMATCH = 0.15
 DISTIL = "have the env draw that look, and name it with --visual and --method distil in place of --frames"

@@ -1,0 +1,1 @@
+"""The parts of adapt.py, repaint.py and distil.py."""

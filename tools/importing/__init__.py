@@ -1,0 +1,1 @@
+"""The parts of import_agent.py."""
