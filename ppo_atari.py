@@ -20,6 +20,7 @@ import signal
 import sys
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, fields
 from functools import partial
@@ -86,9 +87,9 @@ class Args:
     anchor_momentum: float = 0.999
     """the share of that average that each minibatch keeps"""
     init_from: str | None = None
-    """start from this agent of the same architecture, and by default under its visual"""
-    freeze: Literal["encoder"] | None = None
-    """leave the encoder as it starts"""
+    """start from this agent, by default under its visual. It has this architecture, or is stitched or adapted"""
+    freeze: Literal["encoder", "controller"] | None = None
+    """leave that half as it starts"""
 
     # PPO
     total_timesteps: int = 614_400
@@ -688,8 +689,8 @@ def experiment(args: Args) -> None:
     agent = make_agent(args, int(sight.actions.n))
     check_memory(args, setup, agent)
     start = load_start(agent, args, setup) if args.init_from else None
-    if args.freeze == "encoder":
-        agent.encoder.requires_grad_(False)
+    if args.freeze:
+        agent.get_submodule(args.freeze).requires_grad_(False)
     agent.to(device)
     anchors, anchor_set = load_anchors(agent, args, setup) if args.head == "relative" else (None, None)
     refresh_anchors(agent, anchors)
@@ -1052,13 +1053,45 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
     return content
 
 
-def visual_of_start(args: Args) -> str:
-    """The visual that --init-from was trained under."""
+def is_joined(file: dict[str, Any]) -> bool:
+    return "stitched" in file or bool({"stitched", "adapted"} & file["encoder"]["settings"].keys())
+
+
+def flags_of_start(args: Args) -> dict[str, Any]:
+    """The visual of --init-from. No one trainer's flags made a joined agent, so it also brings its view and task."""
     path = files.agent_path(str(args.init_from))
-    theirs = envs.Setup.from_stored(load_torch(path, "agent")["setup"], path.parent)
+    file = load_torch(path, "agent")
+    theirs = envs.Setup.from_stored(file["setup"], path.parent)
     if theirs.suite is not make_setup(args).suite:
         raise Refusal(f"{args.init_from} plays {theirs.env_id}: start from it with {theirs.suite.trainer}")
-    return theirs.visual
+    names = ["visual", "task", *theirs.preprocessing] if is_joined(file) else ["visual"]
+    return {name: getattr(theirs, name) for name in names if hasattr(args, name)}
+
+
+def build(layer: dict[str, Any]) -> Any:
+    """The layer that a file describes, which it may take only from torch."""
+    name = layer["type"]
+    if name == "Sequential":
+        return nn.Sequential(OrderedDict((key, build(part)) for key, part in layer["layers"].items()))
+    if name == "Profiles":
+        return Profiles()
+    kind: Any = getattr(nn, name, None)
+    if not (isinstance(kind, type) and issubclass(kind, nn.Module) and "nn.modules." in kind.__module__):
+        raise Refusal(f"a joined agent can be trained only if its layers are torch's own, and {name} is not")
+    return kind(**{key: build(one) if isinstance(one, dict) else one for key, one in layer["options"].items()})
+
+
+def take_layers(agent: Agent, file: dict[str, Any]) -> None:
+    """Give the agent a stitched or adapted one's layers, with its map as the end of the encoder's."""
+    layers = build(file["encoder"]["layers"])
+    layers.add_module("bridge", build(file["bridge"]))
+    file["weights"] = {re.sub(r"^bridge", "encoder.layers.bridge", name): one for name, one in file["weights"].items()}
+    agent.encoder.layers = layers
+    agent.encoder.scale = file["encoder"]["scale"]
+    agent.encoder.motion = file["encoder"]["motion"]
+    agent.encoder.per_frame = file["encoder"]["per_frame"]
+    agent.controller.layers = build(file["controller"]["layers"])
+    agent.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def load_start(agent: Agent, args: Args, setup: envs.Setup) -> str:
@@ -1068,23 +1101,27 @@ def load_start(agent: Agent, args: Args, setup: envs.Setup) -> str:
         return stored_identity(Path(str(args.run_dir)).expanduser())["init_from"]
     file = load_torch(path, "agent")
     theirs = envs.Setup.from_stored(file["setup"], path.parent)
-    ours = describe_agent(agent, setup)
-    weights = {name: weight for name, weight in file["weights"].items() if name != "head.anchors"}
-    same_count = file["probe"]["logits"].shape == ours["probe"]["logits"].shape
-    if not (same_count and theirs.has_actions_of(setup)):
-        weights = {name: weight for name, weight in weights.items() if not name.startswith("controller.actor.")}
-
     other = [name for name, value in setup.preprocessing.items() if theirs.preprocessing[name] != value]
-    other += [f"encoder's {name}" for name, value in ours["encoder"].items() if file["encoder"][name] != value]
-    if file["controller"].get("layers") != ours["controller"]["layers"] or file["bridge"] != ours["bridge"]:
-        other.append("layers after the encoder")
     if bool(file["anchors"]) != (args.head == "relative"):
         other.append("head")
+    if not is_joined(file):
+        ours = describe_agent(agent, setup)
+        other += [f"encoder's {name}" for name, value in ours["encoder"].items() if file["encoder"][name] != value]
+        if file["controller"].get("layers") != ours["controller"]["layers"]:
+            other.append("layers after the encoder")
     if other:
         fix = "start from an agent that this script trained, and give the flags in its config.json"
         raise Refusal(f"{args.init_from} differs in its {', '.join(other)}: {fix}")
+
+    probe, expected = file["probe"]["observations"].numpy(), file["probe"]["logits"].numpy()
+    keeps_actor = agent.policy(probe).shape == expected.shape and theirs.has_actions_of(setup)
+    if is_joined(file):
+        take_layers(agent, file)
+    weights = {name: one for name, one in file["weights"].items() if keeps_actor or "controller.actor." not in name}
     try:
-        agent.load_state_dict(ours["weights"] | weights)
+        agent.load_state_dict(agent.state_dict() | weights)
+        if is_joined(file) and keeps_actor and abs(agent.policy(probe) - expected).max() > 1e-3 * abs(expected).max():
+            raise RuntimeError("it does not act here as it did when it was saved")
     except RuntimeError as error:
         raise Refusal(f"{args.init_from} has other layers ({error}): start it with the script that made it") from None
     return hash_tensors(file["weights"].values())
@@ -1226,7 +1263,7 @@ def parse_args(argv: list[str]) -> Args:
     typed = parse_flags(argv, {})
     defaults = flags_of_run(typed) if typed.resume else preset_defaults(typed)
     if typed.init_from and not typed.resume:
-        defaults = defaults | {"visual": visual_of_start(typed)}
+        defaults = defaults | flags_of_start(typed)
     args = parse_flags(argv, defaults)
     check_ranges(args)
     for name, spelling in asdict(make_setup(args)).items():

@@ -3,6 +3,7 @@
     python stitch_eval.py --encoders runs/red --controllers runs/green --baselines --video stitched.mp4
     python stitch_eval.py --encoders runs/green runs/red --controllers runs/green runs/red \\
         --anchors anchors/a.npz --methods naive svd kernel --episodes 10 --out scores.csv
+    python stitch_eval.py --encoders runs/red --controllers runs/green --pairs red.png green.png --cut 1
     python stitch_eval.py --controllers runs/green
 
 Run the same command again to continue it. From Python, import `load_agent` and `stitch`.
@@ -36,6 +37,7 @@ import torch
 import tyro
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.optim import Optimizer
 from tqdm import tqdm
 
 import envs
@@ -51,8 +53,10 @@ class Args:
     """run directories or agent files; each meets every encoder, or plays alone if there is none"""
     anchors: str | None = None
     """a file from collect_anchors.py; without one, each controller drives the anchors that its maps need"""
+    pairs: list[str] = field(default_factory=list)
+    """in place of anchors: two pictures, folders or videos of the same moments, the encoder's look first"""
     methods: list[str] = field(default_factory=lambda: ["default"])
-    """naive, relative, svd, ridge, kernel, tuned, unpaired, or default: relative for such heads, else the best map"""
+    """naive, relative, svd, ridge, kernel, tuned, local, unpaired, or default: relative for such heads, else a map"""
     baselines: bool = False
     """add the controller's own score, naive, and an untrained encoder"""
     num_anchors: list[int] = field(default_factory=list)
@@ -63,8 +67,12 @@ class Args:
     """what svd does to the latents first; the paper does nothing"""
     kernel_features: int = 2048
     """random features that kernel adds to the latent"""
+    cut: int | None = None
+    """local joins after this convolution, and borrows the controller's later ones; by default after the last"""
+    local_steps: int = 2000
+    """gradient steps that local takes"""
     seed: int = 0
-    """seeds those features, untrained encoders, and whatever is recorded here"""
+    """seeds those features and steps, untrained encoders, and whatever is recorded here"""
 
     # How to score
     episodes: int = 10
@@ -269,6 +277,7 @@ class Joint:
     agreement: float | None = None
     chance: float | None = None  # the agreement of the best single action
     cka: float | None = None
+    chance_cka: float | None = None  # with the pairs shuffled
     settings: dict[str, Any] = field(default_factory=dict)  # of its map
 
 
@@ -326,7 +335,7 @@ class Player:
             raise Refusal(f"{cause}: stitch its encoder to a controller of that task")
         moved.joint = self.joint
         if self.joint and moved.setup.view != self.setup.view:
-            moved.joint = replace(self.joint, agreement=None, chance=None, cka=None)
+            moved.joint = replace(self.joint, agreement=None, chance=None, cka=None, chance_cka=None)
         return moved
 
     def make_env(self) -> envs.Env:
@@ -550,6 +559,189 @@ def cka(x: Tensor, y: Tensor) -> float:
     return float((x.T @ y).square().sum() / ((x.T @ x).norm() * (y.T @ y).norm() + 1e-12))
 
 
+# ---- The method `local`: one small network, which every position of the feature maps shares ----
+
+LOCAL_WIDTH = 96
+FEW_PAIRS = 16  # up to this many, most are jostled
+SOME_PAIRS = 256  # and up to this many, half are played backwards
+
+
+class Muon(Optimizer):
+    """Momentum, with each matrix's step pushed towards the nearest orthogonal matrix (Jordan et al., 2024).
+
+    torch's own takes no convolutions and works in bfloat16, which most CPUs emulate slowly.
+    """
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        [group] = self.param_groups
+        for weight in group["params"]:
+            if weight.grad is None:
+                continue
+            average = self.state[weight].setdefault("average", torch.zeros_like(weight))
+            average.lerp_(weight.grad, 0.1)
+            step = weight.grad.lerp(average, 0.9).flatten(1)
+            step = step / (step.norm() + 1e-9)
+            for _ in range(4):  # Newton-Schulz: each round draws the singular values towards 1
+                gram = step @ step.T
+                polynomial = gram.addmm(gram, gram, beta=-4.775, alpha=2.0315)
+                step = step.addmm(polynomial, step, beta=3.4445)
+            weight.sub_(step.view(weight.shape), alpha=0.4 * group["lr"] * max(step.shape) ** 0.5)
+
+
+def descend(rates: dict[nn.Module, float], loss_at: Callable[[float], Tensor], steps: int, label: str) -> None:
+    """Train these layers, each at its rate, and no others. The loss is told what share of the steps has passed."""
+    weights = [weight for layers in rates for weight in layers.parameters()]
+    optimizers: list[Optimizer] = [torch.optim.Adam([weight for weight in weights if weight.ndim == 1], 0.003)]
+    for layers, rate in rates.items():
+        optimizers.append(Muon([{"params": [one for one in layers.parameters() if one.ndim > 1]}], {"lr": rate}))
+
+    def pace(step: int) -> float:  # a short warm-up, and a fall to zero over the second half
+        return min((step + 1) / 30, 1, 2 * (1 - step / steps))
+
+    schedulers = [torch.optim.lr_scheduler.LambdaLR(optimizer, pace) for optimizer in optimizers]
+    for step in tqdm(range(steps), label, leave=False, unit="step", delay=1):
+        with torch.enable_grad():
+            loss_at(step / steps).backward(inputs=weights)
+        for optimizer, scheduler in zip(optimizers, schedulers, strict=True):
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+
+
+class Halves(NamedTuple):
+    """An encoder, cut after a convolution and whatever then keeps its maps' size."""
+
+    before: Encoder
+    after: nn.Sequential
+    convolution: nn.Conv2d
+
+    def maps(self, observations: np.ndarray) -> Tensor:
+        """(observations x frames or 1, channels, height, width)"""
+        return self.before(torch.as_tensor(observations, device=self.before.centre.device)).flatten(0, 1)
+
+
+def in_order(layers: nn.Sequential) -> list[nn.Module]:
+    """An adapted encoder's layers are its front, in one piece, and then those that it had."""
+    is_adapted = len(layers) == 2 and all(isinstance(part, nn.Sequential) for part in layers)
+    return [layers[0], *in_order(layers[1])] if is_adapted else list(layers)  # type: ignore[arg-type]
+
+
+def with_layers(encoder: Encoder, layers: Iterable[nn.Module]) -> Encoder:
+    other = Encoder(nn.Sequential(*layers), encoder.per_frame, encoder.centre.tolist(), encoder.scale, encoder.motion)
+    return other.to(encoder.centre.device).eval()
+
+
+def count_cuts(player: Player) -> int:
+    """Its encoder's convolutions, or 0 if it has code of its own, whose pieces no file could describe."""
+    encoder = player.network.encoder
+    if type(encoder) is not Encoder or '"script.' in json.dumps(describe(encoder.layers)):
+        return 0
+    return sum(isinstance(layer, nn.Conv2d) for layer in in_order(encoder.layers))
+
+
+@torch.no_grad()
+def halves(player: Player, cut: int | None) -> Halves:
+    encoder = player.network.encoder
+    layers = in_order(encoder.layers)
+    convolutions = {place: layer for place, layer in enumerate(layers) if isinstance(layer, nn.Conv2d)}
+    place = list(convolutions)[cut - 1 if cut else -1]
+    blank = np.zeros((1, *player.setup.shape), np.uint8)
+
+    def cut_at(end: int) -> Halves:
+        return Halves(with_layers(encoder, layers[:end]), nn.Sequential(*layers[end:]), convolutions[place])
+
+    end = place + 1
+    size = cut_at(end).maps(blank).shape[2:]
+    while end < len(layers) and end not in convolutions and cut_at(end + 1).maps(blank).shape[2:] == size:
+        end += 1
+    return cut_at(end)
+
+
+def rescaling(scale: Tensor, shift: Tensor) -> nn.Conv2d:
+    """The layer that multiplies each channel by its scale, and adds its shift."""
+    layer = nn.Conv2d(len(shift), len(shift), 1, groups=len(shift), device="meta")
+    layer.load_state_dict({"weight": scale.expand_as(shift).reshape(-1, 1, 1, 1).clone(), "bias": shift}, assign=True)
+    return layer
+
+
+def background_and_spread(maps: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's median, and how far all the values lie from those."""
+    background = maps.transpose(0, 1).flatten(1).cpu().median(1).values.to(maps.device)
+    return background, (maps - background[:, None, None]).square().mean().sqrt() + 1e-6
+
+
+def jostled(pair: list[np.ndarray], axis: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Both sides shifted alike by a pixel or two, and with the same few rows, or columns, doubled or left out."""
+    size = pair[1].shape[axis]
+    slips = rng.choice([-1, 0, 1], size, p=[0.1, 0.8, 0.1]).cumsum()
+    sources = (np.arange(size) + slips - slips[rng.integers(size)] + rng.integers(-2, 3)).clip(0, size - 1)
+    moved = []
+    for side in pair:
+        whole, part = np.divmod((np.arange(side.shape[axis]) + 0.5) * size / side.shape[axis], 1)
+        places = (sources[whole.astype(int)] + part) * side.shape[axis] / size
+        moved.append(side.take(places.astype(int), axis))
+    return moved
+
+
+def draw_pairs(ours: np.ndarray, theirs: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
+    """A batch of each. Two observations that are distorted alike, or both played backwards, are still a pair."""
+    quarters = []
+    for rows in rng.integers(len(ours), size=(4, 4)):
+        pair = [ours[rows], theirs[rows]]
+        if rng.random() < 0.75 * min(FEW_PAIRS / len(ours), 1) ** 4:
+            pair = jostled(jostled(pair, 2, rng), 3, rng)
+        if len(ours) <= SOME_PAIRS and ours.shape[1] == theirs.shape[1] and rng.random() < 0.5:
+            pair = [side[:, ::-1] for side in pair]
+        quarters.append(pair)
+    return [np.concatenate(side) for side in zip(*quarters, strict=True)]
+
+
+def local(encoder: Player, controller: Player, frames: list[np.ndarray], args: Args) -> tuple[Encoder, nn.Module]:
+    """The encoder up to the cut, a map, and the controller's encoder from there on. Returns that, and the map."""
+    ours = halves(encoder, args.cut)
+    theirs = halves(controller, args.cut)
+    rng = np.random.default_rng(args.seed)
+
+    def draw_maps() -> tuple[Tensor, Tensor]:
+        our_frames, their_frames = draw_pairs(frames[0], frames[1], rng)
+        with torch.no_grad():
+            return ours.maps(our_frames), theirs.maps(their_frames)
+
+    def outputs(maps: Tensor) -> Tensor:
+        latents = theirs.after(maps).unflatten(0, (-1, controller_frames))
+        return controller.network.decide(across(controller.network.bridge, latents))[0]
+
+    x, y = map(torch.cat, zip(*(draw_maps() for _ in range(8)), strict=True))
+    x_background, x_spread = background_and_spread(x)
+    y_background, y_spread = background_and_spread(y)
+    controller_frames = controller.setup.frame_stack if theirs.before.per_frame else 1
+    # Where windows overlap, a position's neighbours hold what its own channels have lost.
+    tiles = ours.convolution.kernel_size == ours.convolution.stride and x.shape[2:] == y.shape[2:]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(args.seed)
+        network = nn.Sequential(
+            nn.Conv2d(x.shape[1], LOCAL_WIDTH, 1 if tiles else 3, padding=0 if tiles else 1), nn.ReLU(),
+            nn.Conv2d(LOCAL_WIDTH, LOCAL_WIDTH, 1), nn.ReLU(),
+            nn.Conv2d(LOCAL_WIDTH, y.shape[1], 1),
+        )  # fmt: skip
+    for weight in network[-1].parameters():
+        nn.init.zeros_(weight)
+    resizing = [] if x.shape[2:] == y.shape[2:] else [nn.Upsample(tuple(y.shape[2:]), mode="bilinear")]
+    standardising = rescaling(1 / x_spread, -x_background / x_spread)
+    mapping = nn.Sequential(standardising, *resizing, *network, rescaling(y_spread, y_background))
+    mapping.to(x.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def loss_at(progress: float) -> Tensor:
+        given, wanted = draw_maps()
+        guess = mapping(given)
+        error = F.mse_loss(guess, wanted) / y_spread**2
+        return 30 * error + cross_entropy(outputs(guess), outputs(wanted), controller.continuous)
+
+    descend({network: 0.004}, loss_at, args.local_steps, "local")
+    return with_layers(ours.before, [*ours.before.layers, mapping, *theirs.after]), mapping
+
+
 # ---- Pairs: from the same moments, or guessed from two agents' separate play ----
 
 UNPAIRED_STEPS = 8000
@@ -560,9 +752,16 @@ class Moments(NamedTuple):
 
     x: Tensor
     y: Tensor
-    episode: np.ndarray
-    id: str
-    are_estimated: bool = False
+    anchors: envs.Anchors
+
+    @property
+    def episode(self) -> np.ndarray:
+        return self.anchors.array("episode")
+
+    @property
+    def held(self) -> np.ndarray:
+        """Those to judge by."""
+        return envs.held_out(self.episode)
 
 
 def as_rows(latents: Tensor, other: Tensor) -> Tensor:
@@ -573,7 +772,7 @@ def as_rows(latents: Tensor, other: Tensor) -> Tensor:
 def split(x: Tensor, y: Tensor, episode: np.ndarray) -> Pairs:
     held = torch.from_numpy(envs.held_out(episode))
     if not held.any():
-        raise Refusal(f"the first {len(x):,} anchors are of one episode, so none can be held out: use more")
+        raise Refusal(f"of {len(x):,} anchors none can be held out, as this map needs: use more, or the method local")
     return Pairs(x[~held], y[~held], x[held], y[held])
 
 
@@ -681,7 +880,7 @@ class Sources:
                 self.encoded[player, anchors.id] = player.latents(anchors.frames(player.setup))
         x = self.encoded[encoder, anchors.id]
         y = self.encoded[controller, anchors.id]
-        return Moments(x, y, anchors.array("episode"), anchors.id, anchors.notes.get("estimated", False))
+        return Moments(x, y, anchors)
 
     def solo(self, player: Player, side: int) -> tuple[Tensor, envs.Solo]:
         """An agent's own play, and its latents. Encoders (side 0) play the even seeds, and controllers the odd."""
@@ -711,28 +910,54 @@ class Sources:
 # ---- Stitching ----
 
 MIN_HELD_OUT = 10  # anchors, for an agreement to be reported
+MIN_RIVAL_PAIRS = 10  # with fewer, nothing can tell one map from another
+MANY_POSITIONS = 100  # in a feature map. With fewer, sharing one map between them gains too little to earn its time
 
 
 def needs_pairs(method: str) -> bool:
-    return method in MAPS and method != "unpaired"
+    return method in (*MAPS, "local") and method != "unpaired"
 
 
 def is_itself(encoder: Player, controller: Player) -> bool:
     return encoder.setup.view == controller.setup.view and encoder.weights_hash == controller.weights_hash
 
 
-def candidates(method: str, encoder: Player, controller: Player, sources: Sources) -> list[str]:
+def misalignment(encoder: Player, controller: Player, cut: int | None) -> str:
+    """Why `local` cannot join two agents there, if it cannot."""
+    for player in (encoder, controller):
+        if not count_cuts(player):
+            return f"{player.name} has an encoder with code of its own, or with no convolution among its layers"
+        if (cut or 0) > count_cuts(player):
+            return f"{player.name} has {count_cuts(player)} convolution(s), so it cannot be cut after {cut}"
+    if encoder.network.encoder.per_frame != controller.network.encoder.per_frame:
+        return f"only one of {encoder.name} and {controller.name} sees each frame apart"
+    if encoder.network.encoder.per_frame and encoder.setup.frame_stack != controller.setup.frame_stack:
+        return f"{encoder.name} and {controller.name} see different numbers of frames apart"
+    if encoder.setup.crop != controller.setup.crop:
+        return f"only one of {encoder.name} and {controller.name} sees a cropped screen"
+    return ""
+
+
+def candidates(method: str, encoder: Player, controller: Player, sources: Sources, count: int | None) -> list[str]:
     """The methods to fit when one is asked for."""
     if method != "default":
         return [method]
+    if sources.args.cut:
+        return ["local"]
     if encoder.is_relative and controller.is_relative:
         return ["relative"]
     if sources.has_solos and encoder.origin["controller"]:
         return ["unpaired"]
     maps = list(filter(needs_pairs, MAPS))
-    if controller.setup.suite.unforgiving:  # one wrong action can lose an episode
+    if not controller.setup.suite.unforgiving:
+        maps.remove("tuned")  # it doubles the time, and a car can mend a wrong action
+    if misalignment(encoder, controller, None):
         return maps
-    return [name for name in maps if name != "tuned"]  # it doubles the time, and a car can mend a wrong action
+    if (count or (sources.given.count if sources.given else math.inf)) < MIN_RIVAL_PAIRS:
+        return ["local"]
+    blank = np.zeros((1, *controller.setup.shape), np.uint8)
+    positions = halves(controller, None).maps(blank)[0, 0].numel()
+    return [*maps, "local"] if positions >= MANY_POSITIONS else maps
 
 
 def pick_default(joints: list[Joint], num_anchors: int) -> Joint:
@@ -757,25 +982,23 @@ def regrouped(layers: list[nn.Module], ours: torch.Size, theirs: torch.Size) -> 
     return [nn.Unflatten(0, (-1, ours[0])), nn.Flatten(), *layers, nn.Unflatten(1, tuple(theirs)), nn.Flatten(0, 1)]
 
 
-def fit(
-    method: str, encoder: Player, controller: Player, moments: Moments | None, sources: Sources, count: int | None
-) -> tuple[Agent, Joint]:
-    """Join two agents by one method, and judge the result on the moments that it has not met."""
-    joint = Joint(encoder.name, encoder.setup.visual, controller.name, method)
+def fit_bridge(
+    joint: Joint, encoder: Player, controller: Player, moments: Moments | None, sources: Sources, count: int | None
+) -> tuple[Agent, Tensor | None]:
+    """Join the two whole encoders' latents. Returns the agent, and its latents for the held-out moments."""
     ours, theirs = encoder.latent_shape, controller.latent_shape
     head = controller.network.head
     layers: list[nn.Module] = []
-    if method in MAPS:
-        if moments and needs_pairs(method):
+    if joint.method in MAPS:
+        if moments and needs_pairs(joint.method):
             pairs = true_pairs(moments, controller, count or len(moments.x))
-            joint.pairs = "estimated" if moments.are_estimated else "exact"
         else:
             pairs = sources.guessed_pairs(encoder, controller, count)
             joint.anchors_id = sources.given.id if sources.given else None
-        layers = regrouped(MAPS[method](pairs, sources.args), ours, theirs)
+        layers = regrouped(MAPS[joint.method](pairs, sources.args), ours, theirs)
         joint.num_anchors = len(pairs.x) + len(pairs.held_x)
-        joint.settings = {name: getattr(sources.args, name) for name in MAP_SETTINGS}
-    elif method == "relative":
+        joint.settings = {name: getattr(sources.args, name) for name in MAP_SETTINGS if name not in LOCAL_SETTINGS}
+    elif joint.method == "relative":
         head = copy.deepcopy(head)
         head.anchors = encoder.network.head.anchors
         head.load_state_dict(head.state_dict())  # upon which any trainer's head works out its basis again
@@ -785,18 +1008,52 @@ def fit(
         layers = regrouped([nn.ZeroPad1d((0, needed - given))], ours, theirs)
 
     added = nn.Sequential(*layers).to(controller.network.device)
+    joint.parameters = sum(weight.numel() for weight in added.parameters())
     bridge = nn.Sequential(*encoder.network.bridge, *added)
     network = Agent(encoder.network.encoder, bridge, head, controller.network.controller).eval()
-    joint.parameters = sum(weight.numel() for weight in added.parameters())
-    if moments:
-        held = torch.from_numpy(envs.held_out(moments.episode))
-        x, y = moments.x[held], moments.y[held]
-        outputs = network.decide(across(added, x))[0].cpu().numpy()
+    return network, across(added, moments.x[moments.held]) if moments and moments.held.any() else None
+
+
+def fit_local(
+    joint: Joint, encoder: Player, controller: Player, moments: Moments, args: Args, count: int | None
+) -> tuple[Agent, Tensor | None]:
+    """As `fit_bridge`, at the cut. It needs no held-out pairs of its own, so it takes all that do not judge it."""
+    ours = moments.anchors.frames(encoder.setup)
+    theirs = moments.anchors.frames(controller.setup)
+    is_judged = moments.held.sum() >= MIN_HELD_OUT
+    rows = np.flatnonzero(~(moments.held & is_judged))[:count]
+    joined, mapping = local(encoder, controller, [ours[rows], theirs[rows]], args)
+    joint.num_anchors = count or len(ours)
+    joint.parameters = sum(weight.numel() for weight in mapping.parameters())
+    joint.settings = {name: getattr(args, name) for name in MAP_SETTINGS}
+    if args.cut == count_cuts(encoder) == count_cuts(controller):
+        joint.settings["cut"] = None
+    network = Agent(joined, controller.network.bridge, controller.network.head, controller.network.controller).eval()
+    return network, replace(encoder, network=network).latents(ours[moments.held]) if is_judged else None
+
+
+def fit(
+    method: str, encoder: Player, controller: Player, moments: Moments | None, sources: Sources, count: int | None
+) -> tuple[Agent, Joint]:
+    """Join two agents by one method, and judge the result on the moments that it has not met."""
+    joint = Joint(encoder.name, encoder.setup.visual, controller.name, method)
+    if moments and method == "local":
+        network, latents = fit_local(joint, encoder, controller, moments, sources.args, count)
+    else:
+        network, latents = fit_bridge(joint, encoder, controller, moments, sources, count)
+    if not moments:
+        return network, joint
+    joint.anchors_id = joint.anchors_id or moments.anchors.id
+    if needs_pairs(method):
+        joint.pairs = "estimated" if moments.anchors.notes.get("estimated") else "exact"
+    if latents is not None:
+        x, y = moments.x[moments.held], moments.y[moments.held]
+        outputs = network.decide(latents)[0].cpu().numpy()
         wanted = controller.network.decide(y)[0].cpu().numpy()
         joint.agreement = envs.agreement(outputs, wanted, controller.continuous)
         joint.chance = envs.chance_agreement(wanted, controller.continuous)
         joint.cka = cka(x[:, -1], y[:, -1])
-        joint.anchors_id = joint.anchors_id or moments.id
+        joint.chance_cka = cka(x[:, -1], y[np.random.default_rng(0).permutation(len(y)), -1])
     return network, joint
 
 
@@ -818,20 +1075,20 @@ def left_whole(encoder: Player, controller: Player) -> Player:
 @torch.no_grad()
 def join(encoder: Player, controller: Player, methods: list[str], sources: Sources, count: int | None) -> list[Player]:
     """An agent for each method. Each is fitted once, and the default is marked if all its rivals are among them."""
-    names = dict.fromkeys(name for method in methods for name in candidates(method, encoder, controller, sources))
+    rivals = candidates("default", encoder, controller, sources, count)
+    names = dict.fromkeys(name for method in methods for name in (rivals if method == "default" else [method]))
     is_judged = sources.has_pairs or sources.args.baselines or any(map(needs_pairs, names))
     moments = sources.moments(encoder, controller) if is_judged else None
     fits = {name: fit(name, encoder, controller, moments, sources, count) for name in names}
 
-    rivals = candidates("default", encoder, controller, sources)
     if set(rivals) <= fits.keys():
         joints = [fits[name][1] for name in rivals]
         default = pick_default(joints, len(moments.x)) if moments else joints[0]
         default.is_default = True
         fits["default"] = fits[default.method]
-    if moments and envs.held_out(moments.episode).sum() < MIN_HELD_OUT:
+    if moments and moments.held.sum() < MIN_HELD_OUT:
         for _, joint in fits.values():
-            joint.agreement = joint.chance = joint.cka = None
+            joint.agreement = joint.chance = joint.cka = joint.chance_cka = None
     return [as_player(*fits[method], encoder, controller) for method in methods]
 
 
@@ -845,8 +1102,8 @@ def stitch(
 ) -> Player:
     """The encoder of one agent joined to the controller of another. It plays the latter's task in the former's view.
 
-    `anchors` is an anchor file, or both agents' observations of the same moments as two arrays. With None, the
-    controller drives some. `settings` are the maps' own, such as `seed`.
+    `anchors` is an anchor file, or the same moments under both looks: two arrays of observations, or two pictures,
+    folders or videos. With None, the controller drives some. `settings` are the maps' own, such as `cut`.
     """
     if not (isinstance(encoder, Player) and isinstance(controller, Player)):
         raise Refusal("the encoder and the controller must be agents: open each with load_agent")
@@ -912,8 +1169,9 @@ def lineup(encoder: Player, controller: Player, sources: Sources, count: int | N
         entries.insert(0, Entry("own", left_whole(controller, controller), is_baseline=True))
     if args.baselines and not encoder.name.startswith("untrained:"):
         control = untrained(controller, encoder.setup.visual, args.seed, encoder.setup.background)
-        check_sizes(control, controller, candidates("default", control, controller, sources), count, sources)
-        [stitched] = join(control, controller, ["default"], sources, count)
+        method = "local" if args.methods == ["local"] else "default"
+        check_sizes(control, controller, candidates(method, control, controller, sources, count), count, sources)
+        [stitched] = join(control, controller, [method], sources, count)
         entries.append(Entry("untrained", stitched, is_baseline=True))
     return entries
 
@@ -983,7 +1241,7 @@ def experiment(args: Args) -> None:
     torch.set_num_threads(args.torch_threads)
     torch.backends.cudnn.allow_tf32 = False  # so that an agent acts on a GPU as it does on the CPU
     matchups = load_matchups(args)
-    sources = Sources(envs.Anchors.read(args.anchors) if args.anchors else None, args)
+    sources = Sources(as_anchors(args.pairs or args.anchors, *matchups[0]), args)
     check_plan(matchups, sources)
     scorer = Scorer(args)
     print(f"Playing on {matchups[0][1].network.device}.", flush=True)
@@ -1022,12 +1280,13 @@ MAX_MAP_BYTES = 2**30  # for one matrix of a map
 MAX_FEATURE_BYTES = 4 * 2**30  # for all the anchors' latents and random features
 
 COMMAND_FLAGS = (
-    *("encoders", "controllers", "anchors", "methods", "baselines", "num_anchors", "episodes", "first_episode_seed"),
-    *("actions", "play_visuals", "renderer", "sticky_actions", "background", "max_steps", "out", "video"),
-    *("save_agent", "script", "device", "num_workers", "torch_threads"),
+    *("encoders", "controllers", "anchors", "pairs", "methods", "baselines", "num_anchors", "episodes"),
+    *("first_episode_seed", "actions", "play_visuals", "renderer", "sticky_actions", "background", "max_steps"),
+    *("out", "video", "save_agent", "script", "device", "num_workers", "torch_threads"),
     *("track", "wandb_project_name", "wandb_entity"),
 )
 MAP_SETTINGS = [one.name for one in fields(Args) if one.name not in COMMAND_FLAGS]
+LOCAL_SETTINGS = ("cut", "local_steps")
 
 
 @contextlib.contextmanager
@@ -1042,7 +1301,7 @@ def torch_threads(count: int) -> Iterator[None]:
 
 
 def method_name(method: str) -> str:
-    known = ["naive", "relative", *MAPS, "default"]
+    known = ["naive", "relative", *MAPS, "local", "default"]
     for name in known:
         if name.lower() == str(method).lower():
             return name
@@ -1056,24 +1315,37 @@ def api_args(method: str, num_anchors: int | None, settings: dict[str, Any]) -> 
             raise Refusal(f"stitch() has no setting {name!r}: use {', '.join(MAP_SETTINGS)}")
         if get_origin(hints[name]) is Literal and value not in get_args(hints[name]):
             raise Refusal(f"{name} is {value!r}: use one of {get_args(hints[name])}")
-        if name in RANGES and not RANGES[name][0] <= value <= RANGES[name][1]:
+        if name in RANGES and value is not None and not RANGES[name][0] <= value <= RANGES[name][1]:
             raise Refusal(f"{name} is {value:,}: use {RANGES[name][0]:,} to {RANGES[name][1]:,}")
-    return Args(methods=[method], num_anchors=[] if num_anchors is None else [num_anchors], **settings)
+    args = Args(methods=[method], num_anchors=[] if num_anchors is None else [num_anchors], **settings)
+    check_cut(args)
+    return args
+
+
+def check_cut(args: Args) -> None:
+    if args.cut and not {"local", "default"} & set(args.methods):
+        raise Refusal(f"only the method local has a cut, and {args.methods[0]} has none: use local, or leave it out")
 
 
 def as_anchors(anchors: Any, encoder: Player, controller: Player) -> envs.Anchors | None:
-    """Of arrays, a third may number each moment's episode. Without one, five runs of neighbours stand in for those."""
+    """Of arrays, a third may number each moment's episode. Pictures serve the untrained control too."""
     if anchors is None or isinstance(anchors, envs.Anchors):
         return anchors
     if isinstance(anchors, str | os.PathLike):
         return envs.Anchors.read(Path(anchors))
     if not isinstance(anchors, tuple | list):
-        raise Refusal("anchors must be None, an anchor file, or the two agents' observations as a pair of arrays")
+        raise Refusal("anchors must be None, an anchor file, or a pair of arrays, pictures, folders or videos")
+    if len(anchors) == 2 and all(isinstance(side, str | os.PathLike) for side in anchors):
+        control = controller.setup.under(encoder.setup.visual, background=encoder.setup.background)
+        views = [encoder.setup] if control.view == encoder.setup.view else [encoder.setup, control]
+        pairs = envs.read_pairs(anchors[0], anchors[1], views, controller.setup)
+        envs.check_sides(pairs, encoder.setup, controller.setup)
+        return pairs
     if len(anchors) not in (2, 3) or len({len(array) for array in anchors}) > 1:
         raise Refusal("anchors must be the encoder's observations and the controller's, with a row for each moment")
     ours = encoder.checked(anchors[0], "anchors[0]")
     theirs = controller.checked(anchors[1], "anchors[1]")
-    episode = np.asarray(anchors[2]) if len(anchors) == 3 else np.arange(len(ours)) * 5 // len(ours)
+    episode = np.asarray(anchors[2]) if len(anchors) == 3 else envs.stand_in_episodes(len(ours))
     return envs.Anchors.from_frames([(encoder.setup, ours), (controller.setup, theirs)], episode)
 
 
@@ -1091,15 +1363,17 @@ def check_pair(encoder: Player, controller: Player, method: str, count: int | No
     if is_itself(encoder, controller):
         return
 
-    methods = candidates(method, encoder, controller, sources)
+    methods = candidates(method, encoder, controller, sources, count)
     if methods == ["relative"]:
         check_heads(encoder, controller, retrain)
     if methods == ["unpaired"]:
         check_solos(encoder, controller, sources)
+    if methods == ["local"] and (cause := misalignment(encoder, controller, sources.args.cut)):
+        raise Refusal(f"the feature maps do not line up, since {cause}: use a map on the latent, with no cut")
     if sources.given and (sources.has_pairs or needs_pairs(method)):
         sources.given.check(theirs, controller.name)
         sources.given.check(ours, encoder.name if encoder.file_hash else "")
-    if set(methods) & set(MAPS):
+    if set(methods) & {*MAPS, "local"}:
         check_sizes(encoder, controller, methods, count, sources)
 
 
@@ -1139,8 +1413,10 @@ def check_sizes(encoder: Player, controller: Player, methods: list[str], count: 
     serves = sources.has_solos if methods == ["unpaired"] else sources.has_pairs
     available = sources.given.count if sources.given and serves else None
     limit = available or 100_000
-    if count is not None and not 1 < count <= limit:
-        raise Refusal(f"cannot take {count:,} anchors: take 2 to {limit:,}, or collect more")
+    if count is not None and not 1 <= count <= limit:
+        raise Refusal(f"cannot take {count:,} anchors: take 1 to {limit:,}, or collect more")
+    if methods == ["local"]:
+        return
 
     ours, theirs = encoder.latent_shape, controller.latent_shape
     inputs, outputs = map_widths(ours, theirs)
@@ -1186,12 +1462,13 @@ def table_line(entry: Entry, rows: list[Any], own_rows: list[Any], args: Args) -
     agent = entry.agent
     joint = agent.joint
     assert joint
-    line = dict.fromkeys(("encoder", "controller", "under", "method", "anchors", "score", "kept"), "")
+    line = dict.fromkeys(("encoder", "controller", "under", "method", "cut", "anchors", "score", "kept"), "")
     line |= {"encoder": joint.encoder, "controller": joint.controller, "method": entry.method}
     if entry.method in ("default", "untrained"):
         line["method"] += f" ({joint.method})"
     if joint.pairs == "estimated":
         line["method"] += ", on estimated pairs"
+    line["cut"] = str(joint.settings.get("cut") or "")
     if args.play_visuals:
         line["under"] = agent.setup.label
     if len(args.num_anchors) > 1 and joint.num_anchors:
@@ -1199,7 +1476,7 @@ def table_line(entry: Entry, rows: list[Any], own_rows: list[Any], args: Args) -
     line["agreement"] = "" if joint.agreement is None else f"{joint.agreement:.0%} (chance {joint.chance:.0%})"
     line["map size"] = f"{joint.parameters:,}" if joint.parameters else ""
     if not args.episodes:
-        return line | {"CKA": "" if joint.cka is None else f"{joint.cka:.2f}"}
+        return line | {"CKA": "" if joint.cka is None else f"{joint.cka:.2f} (shuffled {joint.chance_cka:.2f})"}
 
     values = [row["score"] for row in rows]
     largest = max(map(abs, values)) or 1
@@ -1233,6 +1510,8 @@ def print_table(table: list[dict[str, str]], matchups: list[tuple[Player, Player
         print("A score is that of one episode.")
     elif args.episodes:
         print(f"A score is the mean +- the deviation over {args.episodes} episodes.")
+    if "cut" in columns:
+        print("A cut is the convolution after which the agents are joined. Any later ones are the controller's own.")
     if "kept" in columns:
         print("Kept is its share of the controller's own score.")
     if "agreement" in columns:
@@ -1280,7 +1559,7 @@ def report(run: Any, rows: list[dict[str, Any]], args: Args) -> None:
 COLUMNS = (
     *envs.SCORE_COLUMNS,
     *("encoder_script", "controller_script", "background", "max_steps", "anchors_id", "pairs", *MAP_SETTINGS),
-    *("chance_agreement", "map_parameters", "agent_hash", "env_hash", "env_code"),
+    *("chance_agreement", "chance_cka", "map_parameters", "agent_hash", "env_hash", "env_code"),
     *("encoder_training", "controller_training"),
 )
 # Flags of the trainers that say where and how a run was made, and change nothing that it learns.
@@ -1360,6 +1639,7 @@ def describe_score(agent: Player, env_code: str, args: Args, folder: Path) -> di
         "action_agreement": joint.agreement,
         "chance_agreement": joint.chance,
         "cka": joint.cka,
+        "chance_cka": joint.chance_cka,
     }.items():
         labels[name] = None if value is None else round(value, 4)
     for name in ("encoder", "controller", "encoder_script", "controller_script"):
@@ -1726,6 +2006,8 @@ def start_wandb(args: Args, name: str, run_id: str | None = None) -> Any:
 
 RANGES: dict[str, tuple[float, float]] = {
     "kernel_features": (1, 16_384),
+    "cut": (1, 1000),
+    "local_steps": (1, 10**6),
     "seed": (0, 2**32),
     "episodes": (0, 100_000),
     "first_episode_seed": (0, 199_999),
@@ -1813,8 +2095,11 @@ def parse_args(argv: list[str]) -> Args:
 
     if not (args.encoders or args.controllers):
         raise Refusal("name agents after --encoders and --controllers, or after just one of them to play each alone")
-    if min(args.num_anchors, default=2) < 2:
-        raise Refusal(f"--num-anchors is {min(args.num_anchors)}: use 2 or more")
+    if min(args.num_anchors, default=1) < 1:
+        raise Refusal(f"--num-anchors is {min(args.num_anchors)}: use 1 or more")
+    if args.pairs and (len(args.pairs) != 2 or args.anchors or not len(args.encoders) == len(args.controllers) == 1):
+        raise Refusal("--pairs takes two paths, for one encoder and one controller, and in place of --anchors")
+    check_cut(args)
     if args.first_episode_seed + args.episodes > envs.ANCHOR_SEEDS.start:
         cause = f"seeds from {envs.ANCHOR_SEEDS.start:,} are for anchors and training"
         raise Refusal(f"{cause}: lower --first-episode-seed or --episodes")

@@ -13,8 +13,9 @@ if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.k
         os.environ.setdefault("PYGLET_HEADLESS", "1")
 warnings.filterwarnings("ignore", "builtin type .* has no __module__")  # Box2D's bindings, on import
 
-from envs.anchors import Anchors, check_total, held_out
+from envs.anchors import Anchors, check_total, held_out, stand_in_episodes
 from envs.anchors.driving import Driver, default_steps, num_candidates, play_alone, record
+from envs.anchors.pairs import check_sides, read_pairs
 from envs.anchors.recordings import Recording, Solo
 from envs.anchors.sheets import write_sheet
 from envs.atari import EpisodicLife, game_id, make_atari, needs_max_pool
@@ -64,6 +65,7 @@ __all__ = [
     "VectorEnv",
     "agreement",
     "chance_agreement",
+    "check_sides",
     "check_total",
     "choose",
     "command",
@@ -84,9 +86,11 @@ __all__ = [
     "play",
     "play_alone",
     "random_action",
+    "read_pairs",
     "read_scores",
     "record",
     "script_code",
+    "stand_in_episodes",
     "syntax",
     "training_seeds",
     "usable_memory",

@@ -51,6 +51,41 @@ sticky() {
     score --encoders pretrained/pong_plain --controllers pretrained/pong_plain --sticky-actions 0.25
 }
 
+each_way() {  # two agents, and then flags for joining either to the other
+    score --controllers "$1" "$2" --episodes "$episodes"
+    score --encoders "$1" --controllers "$2" --episodes "$episodes" "${@:3}"
+    score --encoders "$2" --controllers "$1" --episodes "$episodes" "${@:3}"
+}
+
+local_maps() {
+    local episodes=30
+    each_way pretrained/breakout_{plain,green}
+    episodes=20
+    each_way pretrained/boxing_{plain,green} --cut 1
+}
+
+few_pairs() {
+    local episodes=10 draw
+    for draw in 0 1 2 3 4; do
+        each_way ${cars}_{red,green} --cut 1 --num-anchors 1 4 --seed $draw
+    done
+    for draw in 0 1; do
+        each_way pretrained/boxing_{plain,green} --cut 1 --num-anchors 16 --seed $draw
+        each_way pretrained/pong_sticky_{plain,green} --methods local --num-anchors 64 --seed $draw
+    done
+}
+
+fine_tuning() {
+    local seed flags=(--total-timesteps 20480 --eval-every 4096 --eval-episodes 16 --visual red)
+    for seed in 1 2 3; do
+        score --encoders ${cars}_red --controllers ${cars}_green --num-anchors 16 --seed $seed \
+            --first-episode-seed 100000 --episodes 16 --save-agent runs/fine_tuning/stitch_$seed
+        "$python" ppo_carracing.py "${flags[@]}" --seed $seed --run-dir runs/fine_tuning/fresh_$seed
+        "$python" ppo_carracing.py "${flags[@]}" --seed $seed --run-dir runs/fine_tuning/tuned_$seed \
+            --init-from runs/fine_tuning/stitch_$seed
+    done
+}
+
 on_the_road() {
     local seed
     for seed in 1 2 3; do
@@ -59,7 +94,7 @@ on_the_road() {
     done
 }
 
-parts="own on_the_road relative unpaired pong sticky boxing breakout"
+parts="own on_the_road relative unpaired pong sticky boxing breakout local_maps few_pairs fine_tuning"
 for part in ${@:-$parts}; do
     [[ " $parts " == *" $part "* ]] || { echo "error: there is no part '$part': use $parts" >&2; exit 1; }
     "$part"

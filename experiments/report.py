@@ -31,7 +31,7 @@ from tools.comparing.tables import markdown_table, markdown_text, number_style
 BEGIN = "<!-- experiments/report.py writes from here -->"
 END = "<!-- to here -->"
 OLD_BEGINNING = "# Results\n\n`python experiments/report.py` writes this page"
-CANDIDATES = ("ridge", "kernel", "tuned")
+CANDIDATES = ("ridge", "kernel", "tuned", "local")
 
 LEGEND = "A figure is a mean over replicates. Two or three give their range, and four or more ± a 95% interval.\n"
 PAPER_LEGEND = "Parentheses hold the mean in Ricciardi et al. (2024), whose play is greedy.\n"

@@ -23,7 +23,7 @@ MAX_STUDY_BYTES = 2**20
 OWN_TRAIN_FLAGS = ("env_id", "visual", "task", "seed", "head", "anchors", "run_dir")
 OWN_ANCHOR_FLAGS = ("visuals", "num_anchors", "out", "add")
 OWN_STITCH_FLAGS = (
-    *("encoders", "controllers", "anchors", "methods", "baselines"),
+    *("encoders", "controllers", "anchors", "pairs", "methods", "cut", "baselines"),
     *("play_visuals", "actions", "episodes", "out"),
 )
 
@@ -231,7 +231,7 @@ def check(study: Study, to_run: bool) -> None:
     [study.suite] = choose("suite", [study.suite], ("carracing", "atari", "gym"))
     [study.preset] = choose("preset", [study.preset], ("fast", "paper") if study.has_presets else ("fast",))
     study.heads = choose("heads", study.heads, HEADS)
-    study.methods = choose("methods", study.methods, (*METHODS, "default"))
+    study.methods = choose("methods", study.methods, (*METHODS, "local", "default"))
     study.actions = choose("actions", study.actions, ("greedy", "sampled"))
     study.seeds = list(dict.fromkeys(study.seeds))
     for key in ("variations", "heads", "seeds", "actions"):

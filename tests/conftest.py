@@ -22,7 +22,7 @@ TINY = [
     *("--num-envs", "2", "--num-steps", "8", "--num-minibatches", "2", "--total-timesteps", "32"),
     *("--eval-episodes", "1", "--frame-skip", "8", "--num-workers", "1", "--device", "cpu"),
 ]
-BRIEF = ("--episodes", 2, "--max-steps", 12, "--kernel-features", 64, "--device", "cpu")
+BRIEF = ("--episodes", 2, "--max-steps", 12, "--kernel-features", 64, "--local-steps", 3, "--device", "cpu")
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
 torch.set_num_threads(1)

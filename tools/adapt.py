@@ -38,6 +38,8 @@ class Args:
     """`repaint`, the default, maps colours and needs no pairs; `distil` trains an encoder on pairs, for any look"""
     frames: str | None = None
     """repaint: a video or a folder of pictures of the new look; with no --visual, its score is only estimated"""
+    pairs: list[str] = field(default_factory=list)
+    """distil: two pictures, folders or videos of the same moments, the new look first"""
     save_anchors: str | None = None
     """repaint: an .npz file for the pairs that the map implies, with which two trained agents can be stitched"""
     steps: int | None = None
@@ -53,12 +55,12 @@ class Args:
 
 
 def adapt(args: Args) -> None:
-    default = "distil" if is_any(args.visual) else "repaint"
+    default = "distil" if is_any(args.visual) or args.pairs else "repaint"
     distils = (args.method or default) in ("distil", "distill")
-    if not distils and (is_any(args.visual) or args.steps is not None):
-        raise Refusal("--visual any and --steps are for training an encoder: use --method distil")
-    if distils and (args.frames or args.save_anchors or args.visual is None):
-        raise Refusal("distil draws its own pairs: name a --visual, and leave out --frames and --save-anchors")
+    if not distils and (is_any(args.visual) or args.pairs or args.steps is not None):
+        raise Refusal("--visual any, --pairs and --steps are for training an encoder: use --method distil")
+    if distils and (args.frames or args.save_anchors or not (args.visual or args.pairs)):
+        raise Refusal("distil learns from pairs: name a --visual or --pairs, and leave out --frames and --save-anchors")
     out = Path(args.out).expanduser()
     out = out if out.suffix == ".pt" else out / "agent.pt"
     sheet = out.with_name("repainted.png" if out.name == "agent.pt" else f"{out.stem}.repainted.png")
@@ -73,8 +75,7 @@ def adapt(args: Args) -> None:
         with files.lock(path):  # a folder that cannot be written in is refused before the work
             pass
     if distils:
-        assert args.visual is not None
-        adapted = distil(agent, args.visual, args.steps, args.seed, args.keep)
+        adapted = distil(agent, args.visual, args.steps, args.seed, args.keep, args.pairs)
     else:
         adapted = repaint(agent, args.visual, args.frames, args.seed, sheet, args.save_anchors, args.keep)
     adapted.save(out)

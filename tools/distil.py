@@ -1,12 +1,13 @@
 """Adapting with pairs: an encoder trained to make of a new look what the agent's own makes of the old one."""
 
+from collections.abc import Sequence
 from operator import methodcaller
 from typing import Any
 
 import cv2
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm import trange
 
@@ -14,7 +15,6 @@ import envs
 import stitch_eval
 from envs import Refusal
 from envs.gym_envs import shrink
-from ppo_atari import Muon
 from stitch_eval import Player
 
 from .adapting.fronts import checked_copy, frames_at_once, input_stage, repeatable, with_front
@@ -23,6 +23,8 @@ from .adapting.trials import Judge, rule
 PAIRS = 8000
 STEPS = 3000
 ANY_STEPS = 30_000
+MOTION = 4
+ANY_MOTION = 12  # what moves stands out, and nothing else does on an unknown background
 ANY_COLOURS = ("803080", "3050a0", "b0a040")  # that `any` is judged on
 
 
@@ -92,7 +94,7 @@ class AnyBackground:
 
 def train_encoder(student: Player, teacher: Player, new: Any, old: np.ndarray, steps: int) -> None:
     """Teach the student to make of `new[row]` what the teacher makes of `old[row]`."""
-    network = student.network.requires_grad_(False)
+    network: Any = student.network
     front, rest = network.encoder.requires_grad_(True).layers
     old_stage = input_stage(teacher)
     with torch.no_grad():
@@ -103,45 +105,103 @@ def train_encoder(student: Player, teacher: Player, new: Any, old: np.ndarray, s
         variances = old_stage(torch.from_numpy(old[:1000])).var(0).mean((0, 1))
         variances = variances + 0.2 * variances.mean() + 1e-12
 
-    optimizers = [
-        Muon([{"params": [weight for weight in front.parameters() if weight.ndim > 1]}], {"lr": 0.01}),
-        Muon([{"params": [weight for weight in rest.parameters() if weight.ndim > 1]}], {"lr": 0.002}),
-        torch.optim.Adam([weight for weight in network.encoder.parameters() if weight.ndim == 1], 0.003),
-    ]
+    drawn: list[Tensor] = []  # by the front
 
-    def pace(step: int) -> float:  # a short warm-up, and a fall to zero over the second half
-        return min((step + 1) / 30, 1, 2 * (1 - step / steps))
-
-    schedulers = [torch.optim.lr_scheduler.LambdaLR(optimizer, pace) for optimizer in optimizers]
-    drawn: list[torch.Tensor] = []  # by the front
-    hook = front.register_forward_hook(lambda layer, inputs, output: drawn.append(output))
-    for step in trange(steps, desc="distilling", unit="step", delay=1):
+    def loss_at(progress: float) -> Tensor:
         batch = torch.randint(len(old), (16,)).numpy()
         guess = network.encode(torch.from_numpy(new[batch]))
         pixels = drawn.pop()
         loss = 3 * F.mse_loss(guess, latents[batch]) / latent_variance
         loss = loss + stitch_eval.cross_entropy(network.decide(guess)[0], outputs[batch], teacher.continuous)
-        if step < steps / 2:  # the old pixels are a quick guide at first, but only the latent matters in the end
+        if progress < 0.5:  # the old pixels are a quick guide at first, but only the latent matters in the end
             errors = pixels - old_stage(torch.from_numpy(old[batch])).flatten(0, 1)
-            loss = loss + 1.5 * (1 - 2 * step / steps) * (errors.square() / variances).mean()
-        network.zero_grad()
-        loss.backward()
-        for optimizer, scheduler in zip(optimizers, schedulers, strict=True):
-            optimizer.step()
-            scheduler.step()
-    hook.remove()
-    network.zero_grad()
-    network.requires_grad_(True)
+            loss = loss + 1.5 * (1 - 2 * progress) * (errors.square() / variances).mean()
+        return loss
+
+    with front.register_forward_hook(lambda layer, inputs, output: drawn.append(output)):
+        stitch_eval.descend({front[1:]: 0.01, rest: 0.002}, loss_at, steps, "distilling")
+
+
+def magnifier(frames: int, colours: int, motion: float) -> nn.Conv2d:
+    """The layer that moves each older frame this many times as far from the newest as it is."""
+    mixing = motion * torch.eye(frames)
+    mixing[:, -1] += 1 - motion
+    layer = nn.Conv2d(frames * colours, frames * colours, 1, bias=False)
+    layer.load_state_dict({"weight": torch.kron(mixing, torch.eye(colours))[..., None, None]})
+    return layer
+
+
+def distilled(agent: Player, setup: envs.Setup, new: Any, old: np.ndarray, steps: int, motion: float) -> Player:
+    channels = frames_at_once(agent) * setup.shape[-1]
+    front = nn.Sequential(
+        magnifier(frames_at_once(agent), setup.shape[-1], motion),
+        nn.Conv2d(channels, 24, 3, padding=1), nn.ReLU(),
+        nn.Conv2d(24, 24, 1), nn.ReLU(),
+        nn.Conv2d(24, 24, 3, padding=1), nn.ReLU(),
+        nn.Conv2d(24, channels, 1),
+    )  # fmt: skip
+    student = with_front(agent, front, setup, "distil")
+    train_encoder(student, agent, new, old, steps)
+    return student
+
+
+def from_pairs(agent: Player, setup: envs.Setup, pairs: Sequence[str], steps: int, is_played: bool) -> Player:
+    """Unless it will play, it is judged on the pairs that can be held out, if there are enough."""
+    if len(pairs) != 2:
+        raise Refusal("pairs are two pictures, folders or videos: name the new look's, and then the old one's")
+    anchors = envs.read_pairs(pairs[0], pairs[1], [setup], agent.setup)
+    envs.check_sides(anchors, setup if is_played else None, agent.setup)
+    new, old = anchors.array("frames_0"), anchors.array("frames_1")
+    held = envs.held_out(anchors.array("episode"))
+    held &= held.sum() >= stitch_eval.MIN_HELD_OUT and not is_played
+    student = distilled(agent, setup, new[~held], old[~held], steps, MOTION)
+    if not is_played:
+        print("No env draws this look, so the agent was not played. Name one with --visual to have it judged by play.")
+    if held.any():
+        wanted = agent.network.policy(old[held])
+        agreement = envs.agreement(student.network.policy(new[held]), wanted, agent.continuous)
+        chance = envs.chance_agreement(wanted, agent.continuous)
+        print(f"It agrees with the original on {agreement:.0%} of {held.sum():,} held-out pairs (chance {chance:.0%}).")
+    return student
+
+
+def from_replays(agent: Player, visual: str, steps: int, seed: int) -> Player:
+    setup = agent.setup if is_any(visual) else agent.setup.under(visual)
+    looks = flat_looks(setup) if is_any(visual) else [setup]
+    recording = envs.record([agent.driver()], PAIRS, seed=seed, views=[agent.setup, *looks])
+    old = recording.frames(agent.setup)
+    if is_any(visual):
+        return distilled(agent, setup, AnyBackground(recording, setup, seed), old, steps, ANY_MOTION)
+    return distilled(agent, setup, recording.frames(setup), old, steps, MOTION)
 
 
 def is_any(visual: str | None) -> bool:
     return visual is not None and visual.strip().lower() == "any"
 
 
-def distil(agent: Player, visual: str, steps: int | None = None, seed: int = 0, keep: bool = False) -> Player:
+def judge_under(agent: Player, visual: str) -> Judge:
+    if is_any(visual):
+        envs.look(flat_looks(agent.setup)[0])  # a look that cannot be drawn is refused before the work
+        tried = [on_colour(agent.setup, colour) for colour in ANY_COLOURS]
+    else:
+        tried = [agent.setup.under(visual)]
+        envs.look(tried[0])
+    label = ", ".join(look.label for look in tried)
+    return Judge(agent, [methodcaller("under", look.visual) for look in tried], label)
+
+
+def distil(
+    agent: Player,
+    visual: str | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+    keep: bool = False,
+    pairs: Sequence[str] = (),
+) -> Player:
     """The agent with an encoder trained to make of a new look, or of `any` background, what its own made of the old.
 
-    It prints how the result plays, and refuses one that wins back too little, unless told to `keep` it.
+    It learns from `pairs`, the new look's pictures and the old one's, or else from replays under the visual. With a
+    visual it prints how the result plays, and refuses one that wins back too little, unless told to `keep` it.
     """
     given = agent
     agent = checked_copy(given)
@@ -149,29 +209,19 @@ def distil(agent: Player, visual: str, steps: int | None = None, seed: int = 0, 
         steps = ANY_STEPS if is_any(visual) else STEPS
     if not 1 <= steps <= 10**7:
         raise Refusal(f"--steps is {steps:,}: use 1 to 10,000,000")
-    setup = agent.setup if is_any(visual) else agent.setup.under(visual)
-    looks = flat_looks(setup) if is_any(visual) else [setup]
-    envs.look(looks[0])  # a look that cannot be drawn is refused now
-    tried = [on_colour(setup, colour) for colour in ANY_COLOURS] if is_any(visual) else [setup]
-    label = ", ".join(look.label for look in tried)
-    judge = Judge(agent, [methodcaller("under", look.visual) for look in tried], label)
+    if (visual is None and not pairs) or (pairs and is_any(visual)):
+        raise Refusal("name one new look, with --visual, --pairs or both, or else --visual any alone")
+    judge = None if visual is None else judge_under(agent, visual)
 
     with repeatable(seed):
-        recording = envs.record([agent.driver()], PAIRS, seed=seed, views=[agent.setup, *looks])
-        old = recording.frames(agent.setup)
-        new = AnyBackground(recording, setup, seed) if is_any(visual) else recording.frames(setup)
-        channels = frames_at_once(agent) * setup.shape[-1]
-        front = nn.Sequential(
-            nn.Conv2d(channels, 24, 3, padding=1), nn.ReLU(),
-            nn.Conv2d(24, 24, 1), nn.ReLU(),
-            nn.Conv2d(24, 24, 3, padding=1), nn.ReLU(),
-            nn.Conv2d(24, channels, 1),
-        )  # fmt: skip
-        motion = 12 if is_any(visual) else 4  # what moves stands out, and nothing else does on an unknown background
-        student = with_front(agent, front, setup, "distil", motion)
-        train_encoder(student, agent, new, old, steps)
-        trial = judge.trial(student)
-    judge.report(trial)
-    rule(judge.fault(trial, f"train for longer, as with --steps {max(3 * steps, STEPS)}"), keep)
+        if pairs:
+            student = from_pairs(agent, agent.setup.under(visual), pairs, steps, is_played=judge is not None)
+        else:
+            student = from_replays(agent, str(visual), steps, seed)
+        if judge:
+            trial = judge.trial(student)
+            judge.report(trial)
+            fix = "give more pairs" if pairs else f"train for longer, as with --steps {max(3 * steps, STEPS)}"
+            rule(judge.fault(trial, fix), keep)
     student.network.to(given.network.device)
     return student

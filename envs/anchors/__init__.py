@@ -38,6 +38,11 @@ def held_out(episodes: np.ndarray) -> np.ndarray:
     return np.isin(episodes, in_order[1::5])
 
 
+def stand_in_episodes(count: int) -> np.ndarray:
+    """For moments of unknown episodes: five runs of neighbours, or one if they are too few to spare any."""
+    return np.arange(count) * 5 // count if count >= 5 else np.zeros(count, int)
+
+
 def upgrade(meta: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A header with no `views` has one preprocessing, and is trusted to show what its visuals name today."""
     if "views" not in meta:

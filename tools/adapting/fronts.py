@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import inspect
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -44,14 +43,14 @@ def frames_at_once(agent: Player) -> int:
     return 1 if agent.network.encoder.per_frame else agent.setup.frame_stack
 
 
-def with_front(agent: Player, front: nn.Sequential, setup: envs.Setup, method: str, motion: int = 1) -> Player:
+def with_front(agent: Player, front: nn.Sequential, setup: envs.Setup, method: str) -> Player:
     """A copy of the agent, with layers that take its encoder's place in preparing the pixels."""
     network = copy.deepcopy(agent.network)
     encoder = network.encoder  # changed in place, since its class may be a copied trainer's
     encoder.layers = nn.Sequential(OrderedDict(front=front, behind=encoder.layers))  # `rebuild` knows these names
     encoder.centre = torch.full((setup.shape[-1],), 127.5)
     encoder.scale = 63.75  # levels become -2 to 2
-    encoder.motion = motion if "motion" in inspect.signature(type(encoder)).parameters else 1
+    encoder.motion = 1
     origin = copy.deepcopy(agent.origin)
     origin["encoder"]["settings"]["adapted"] = method  # its scores say so
     return replace(agent, name=f"{agent.name} adapted", network=network.eval(), setup=setup, origin=origin)

@@ -3,14 +3,13 @@
 from functools import partial
 from pathlib import Path
 
-import cv2
 import numpy as np
 from tqdm import tqdm, trange
 
 import envs
 from envs import Refusal
+from envs.anchors.pairs import as_frame
 from envs.atari.pictures import read_frames
-from envs.gym_envs import shrink
 
 RANDOM_FRAMES = 3000  # of each look
 MIN_RECORDED = 100
@@ -40,15 +39,6 @@ def random_frames(setup: envs.Setup, seed: int) -> np.ndarray:
 def skilled_frames(driver: envs.Driver, seed: int) -> np.ndarray:
     recording = envs.record([driver], RANDOM_FRAMES, steps=RANDOM_FRAMES, seed=seed)
     return recording.frames(driver.setup)[np.lexsort((recording.step, recording.episode)), -1]
-
-
-def as_frame(picture: np.ndarray, setup: envs.Setup) -> np.ndarray:
-    """A picture of the whole screen, cropped and shrunk as the agent's frames are."""
-    if setup.crop and picture.shape[:2] != (setup.size, setup.size):
-        top, bottom = setup.suite.playfield(setup.env_id)
-        picture = picture[round(top * len(picture)) : round(bottom * len(picture))]
-    frame = shrink(picture, setup.size)
-    return cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)[..., None] if setup.grey else frame
 
 
 def recorded_frames(path: str | Path, setup: envs.Setup) -> np.ndarray:
