@@ -965,7 +965,11 @@ def load_torch(path: Path, kind: str) -> dict[str, Any]:
 
 
 def is_joined(file: dict[str, Any]) -> bool:
-    return "stitched" in file or bool({"stitched", "adapted"} & file["encoder"]["settings"].keys())
+    """Whether it was stitched or adapted, or trained on from such an agent, whose map is then among its layers."""
+    settings = file["encoder"]["settings"]
+    has_map = any("layers" in part for part in file["encoder"]["layers"].get("layers", {}).values())
+    is_marked = "stitched" in file or "stitched" in settings or "adapted" in settings
+    return is_marked or bool(has_map and settings.get("init_from"))
 
 
 def flags_of_start(args: Args) -> dict[str, Any]:
@@ -993,8 +997,10 @@ def build(layer: dict[str, Any]) -> Any:
 def take_layers(agent: Agent, file: dict[str, Any]) -> None:
     """Give the agent a stitched or adapted one's layers, with its map as the end of the encoder's."""
     layers = build(file["encoder"]["layers"])
-    layers.add_module("bridge", build(file["bridge"]))
-    file["weights"] = {re.sub(r"^bridge", "encoder.layers.bridge", name): one for name, one in file["weights"].items()}
+    if file["bridge"]["layers"]:
+        place = f"encoder.layers.{len(layers)}"
+        file["weights"] = {re.sub(r"^bridge", place, name): one for name, one in file["weights"].items()}
+        layers.append(build(file["bridge"]))
     agent.encoder.layers = layers
     agent.encoder.scale = file["encoder"]["scale"]
     agent.controller.layers = build(file["controller"]["layers"])

@@ -100,7 +100,7 @@ if __name__ == "__main__":
     tiny = "--num-envs 2 --num-steps 4 --total-timesteps 16 --eval-episodes 1 --num-workers 1 --frame-skip 32"
     few = "--num-anchors 40 --steps 60"
     relative = "--head relative --num-anchors 8 --anchors"
-    brief = "--episodes 1 --max-steps 3 --kernel-features 8 --num-anchors 40"
+    brief = "--episodes 1 --max-steps 3 --kernel-features 8 --local-steps 2 --num-anchors 40"
     run("ppo_carracing", f"{tiny} --run-dir green")
     run("collect_anchors", f"--drivers green --visuals green red {few} --out car.npz")
     run("ppo_carracing", f"{tiny} --visual red {relative} car.npz --anchor-update average --run-dir red")

@@ -48,6 +48,7 @@ def test_drivers_mix_and_an_agent_brings_its_preprocessing(tiny):
     assert "its own task" in refusal(collect, "--drivers", tiny / "red", "--task", "slow", "--out", "b.npz")
 
 
+@pytest.mark.slow
 def test_adding_a_visual_keeps_the_set_and_equals_collecting_both_at_once():
     call(collect, "--visuals", "green", "far", *SMALL, "--out", "both.npz")
     for name, adding in (("added.npz", ["--add"]), ("again.npz", SMALL)):
@@ -87,6 +88,7 @@ def test_farthest_points_reach_every_cluster_before_any_twice():
     assert sorted(farthest_points(np.zeros((5, 40)), 5, rng)) == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_farthest_selection_spreads_the_frames():
     def closest_pair(selection):
         call(collect, "--selection", selection, "--num-anchors", 20, "--steps", 200, "--out", f"{selection}.npz")
@@ -96,6 +98,7 @@ def test_farthest_selection_spreads_the_frames():
     assert closest_pair("farthest") > 1.3 * closest_pair("random")
 
 
+@pytest.mark.slow
 def test_atari_pairs_differ_only_in_their_background():
     call(collect, "--env-id", "pong", "--visuals", "plain", "green", "--sticky-actions", 0.25, *SMALL, "--out", "a.npz")
     plain, green = (load("a.npz")[f"frames_{index}"] for index in (0, 1))

@@ -28,6 +28,7 @@ def assert_same_run(first, second):
     assert rows(f"{first}/metrics.csv")[-1]["eval/score"] == rows(f"{second}/metrics.csv")[-1]["eval/score"]
 
 
+@pytest.mark.slow
 def test_evaluating_and_filming_never_darken_the_envs_that_are_learning():
     """Closing one of MuJoCo's envs frees the GL context of all."""
     closing = "    lit = 1\n\n    def close(self):\n        Catch.lit = 0\n\n"
@@ -37,6 +38,7 @@ def test_evaluating_and_filming_never_darken_the_envs_that_are_learning():
     assert_same_run("quiet", "watched")
 
 
+@pytest.mark.slow
 def test_an_env_that_allows_one_copy_in_a_process_trains_with_16_and_is_stitched_and_filmed():
     write_game(OPENING, OPENING + "        assert THEMES.setdefault('owner', self) is self\n")
     train_both("--num-envs", 16, "--total-timesteps", 128, "--eval-episodes", 4)
@@ -44,6 +46,7 @@ def test_an_env_that_allows_one_copy_in_a_process_trains_with_16_and_is_stitched
     assert len(rows("scores.csv")) == 5 * 2
 
 
+@pytest.mark.slow
 def test_an_env_that_draws_from_the_global_generators_repeats_and_pairs():
     drawn = "np.random.randint(4, 45), __import__('random').randint(4, 44)"
     write_game("self.np_random.integers(4, 45, size=2)", drawn)
@@ -54,6 +57,7 @@ def test_an_env_that_draws_from_the_global_generators_repeats_and_pairs():
     assert rows("scores.csv")[0]["pairs"] == "exact"
 
 
+@pytest.mark.slow
 def test_a_hud_that_wavers_is_stitched_and_a_play_that_differs_is_named():
     write_game("return picture", "picture[:8, :8] = np.random.default_rng().integers(256)\n        return picture")
     train_both()

@@ -17,6 +17,7 @@ def agents(tiny):
     return load_agent(tiny / "green"), load_agent(str(tiny / "red"))
 
 
+@pytest.mark.slow
 def test_the_pages_code_runs():
     names = {}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL):
@@ -27,6 +28,7 @@ def test_the_pages_code_runs():
     assert Path("runs/joined/agent.pt").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", [True, False])
 def test_it_gives_the_command_lines_scores_and_leaves_torch_as_it_was(tiny, agents, given):
     anchors = tiny / "anchors.npz" if given else None

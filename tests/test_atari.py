@@ -166,6 +166,7 @@ def test_a_used_game_starts_under_a_seed_as_a_freshly_loaded_one_does(game):
             assert ours[4]["episode_frame_number"] == theirs[4]["episode_frame_number"]
 
 
+@pytest.mark.slow
 def test_sticky_actions_make_seeds_differ():
     def ending(seed, sticky_actions):
         env = envs.make_atari("Pong", sticky_actions=sticky_actions, noop_max=0)
@@ -250,6 +251,7 @@ def test_a_game_passes_gymnasiums_checker():
     check_env(envs.make_atari("Pong", "noise", size=16))
 
 
+@pytest.mark.slow
 def test_a_game_under_way_can_be_pickled_or_made_from_its_spec():
     env = envs.EpisodicLife(envs.make_atari("Pong", "noise", size=20, crop=True, sticky_actions=0.5, grey=True))
 

@@ -20,6 +20,7 @@ import stitch_eval
 SCRIPTS = (ppo_carracing, ppo_atari, ppo_gym, collect_anchors, stitch_eval)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "flags", "words"),
     [
@@ -77,6 +78,7 @@ def test_what_cannot_be_parsed_is_named(flags, capsys):
     assert flags.split()[1] in message
 
 
+@pytest.mark.slow
 def test_a_refusal_is_one_line_on_stderr_with_a_failing_status():
     process = start("ppo_carracing.py", "--num-envs", "0")
     out, err = process.communicate()
@@ -93,6 +95,7 @@ def test_a_run_is_refused_only_for_the_memory_that_this_machine_lacks(monkeypatc
     ppo_carracing.check_memory(args, ppo_carracing.make_setup(args), ppo_carracing.make_agent(args, 5))
 
 
+@pytest.mark.slow
 def test_output_that_nobody_reads_ends_with_no_traceback(tiny):
     process = start("stitch_eval.py", "--controllers", tiny / "red", "--episodes", 1, "--max-steps", 2)
     process.stdout.close()

@@ -55,6 +55,7 @@ def test_a_race_under_way_can_be_pickled_or_made_from_its_spec():
         assert np.array_equal(drive(twin, 10), expected)
 
 
+@pytest.mark.slow
 def test_rewards_positions_and_endings_are_gymnasiums_to_the_last_bit():
     ours, theirs, rng, endings = envs.make_carracing(size=16), stock(), np.random.default_rng(0), set()
     # The second episode is unseeded, so the random stream must match too. The last drives off the playfield.
@@ -73,6 +74,7 @@ def test_rewards_positions_and_endings_are_gymnasiums_to_the_last_bit():
     assert endings == {"time limit", True, False}
 
 
+@pytest.mark.slow
 def test_tracks_and_kerbs_are_gymnasiums_to_the_last_bit():
     theirs = stock().unwrapped
     theirs.reset(seed=0)

@@ -40,6 +40,7 @@ def stitch_both_ways(tiny, *flags):
     assert len(rows("scores.csv")) == 2 + 2 * 3
 
 
+@pytest.mark.slow
 def test_other_depth_width_and_activation_need_no_script(tiny):
     deeper = "nn.Conv2d(32, 20, 3, bias=False), nn.GroupNorm(2, 20), nn.LeakyReLU(0.3), nn.MaxPool2d(2)"
     edited("ppo_carracing.py", {LAST: deeper, "nn.ReLU()": "nn.GELU()", "else 256": "else 100"})
@@ -49,6 +50,7 @@ def test_other_depth_width_and_activation_need_no_script(tiny):
     stitch_both_ways(tiny)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layers", [ATTENTION.format("'gelu'"), f"nn.TransformerEncoder({ATTENTION.format('nn.SiLU()')}, 2, None, False)"]
 )
@@ -57,6 +59,7 @@ def test_torchs_transformers_need_no_script(tiny, layers):
     stitch_both_ways(tiny)
 
 
+@pytest.mark.slow
 def test_an_auxiliary_head_learns_and_is_left_out_of_a_stitch(tiny):
     edits = {
         "    return agent.eval()": "    agent.projector = orthogonal(nn.Linear(width, 4))\n    return agent.eval()",
@@ -67,6 +70,7 @@ def test_an_auxiliary_head_learns_and_is_left_out_of_a_stitch(tiny):
     stitch_both_ways(tiny)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", ["nn.Dropout(0.5)", "nn.BatchNorm2d(32)"])
 def test_dropout_and_batch_norm_act_in_learning_but_give_ppo_nothing_to_clip(tiny, layer, monkeypatch):
     # A decisive actor, or no noise could move a ratio that far.
@@ -86,6 +90,7 @@ def test_dropout_and_batch_norm_act_in_learning_but_give_ppo_nothing_to_clip(tin
     stitch_both_ways(tiny)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["spectral_norm", "weight_norm", "parametrizations.spectral_norm"])
 @pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
 def test_normalised_weights_train_evaluate_and_stitch(tiny, norm):
@@ -109,6 +114,7 @@ def test_pretrained_layers_start_from_their_own_weights(frozen):
         assert torch.allclose(fresh @ fresh.T, 2 * torch.eye(32), atol=1e-4), "the rest start orthogonal"
 
 
+@pytest.mark.slow
 def test_a_copy_adds_flags_to_its_args():
     flags = '\n    activation: Literal["ReLU", "GELU"] = "ReLU"\n    widths: tuple[int, ...] = ()\n    # The agent\n'
     edits = {"\n    # The agent\n": flags, LAST: f"{LAST}, getattr(nn, args.activation)()"}
@@ -119,6 +125,7 @@ def test_a_copy_adds_flags_to_its_args():
     call(stitch_eval.load_script("mine.py"), "--resume", "mine")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edits", "why"), [(WITH_RESIDUAL, "Residual is not one of"), (TANH, "does not act as it did")]
 )
@@ -145,6 +152,7 @@ def test_an_agent_outlives_an_edit_to_its_layers_through_the_copy_in_its_folder(
     call(stitch_eval, "--encoders", "mine", "--script", kept, *BRIEF)
 
 
+@pytest.mark.slow
 def test_a_copy_whose_head_cannot_decorrelate_still_drives_a_decorrelated_controller(tiny):
     relative = ("--head", "relative", "--anchors", tiny / "anchors.npz", "--num-anchors", 16)
     train_a_copy(TANH | {"if not self.decorrelate:": "if True:"}, *relative)
@@ -155,6 +163,7 @@ def test_a_copy_whose_head_cannot_decorrelate_still_drives_a_decorrelated_contro
     assert stitch_eval.load_agent("joined").network.head.decorrelate
 
 
+@pytest.mark.slow
 def test_a_copy_of_ppo_gym_with_layers_of_its_own_is_stitched_and_saved(game):
     script = edited("ppo_gym.py", WITH_RESIDUAL)
     call(script, *TINY, "--env-id", "my_game:Catch-v0", "--run-dir", "mine")

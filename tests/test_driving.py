@@ -14,6 +14,7 @@ def idle(observations):
     return np.tile([1.0, 0, 0, 0, 0, 0], (len(observations), 1))
 
 
+@pytest.mark.slow
 def test_one_emulator_draws_every_view_as_an_env_of_its_own_would(monkeypatch):
     cv2.imwrite("picture.png", np.random.default_rng(0).integers(256, size=(21, 16, 3), dtype=np.uint8))
     views = [
@@ -35,6 +36,7 @@ def test_one_emulator_draws_every_view_as_an_env_of_its_own_would(monkeypatch):
         assert np.array_equal(frames[recording.episode == 1], seen[recording.step[recording.episode == 1]])
 
 
+@pytest.mark.slow
 def test_a_recording_does_not_depend_on_the_number_of_workers(monkeypatch):
     monkeypatch.setattr("envs.playing.homes.FRAMES_FOR_A_WORKER", 1)
     monkeypatch.setattr("envs.anchors.recordings.replay", None)  # a worker draws every view too
@@ -45,6 +47,7 @@ def test_a_recording_does_not_depend_on_the_number_of_workers(monkeypatch):
     assert np.array_equal(alone.frames(green), shared.frames(green))
 
 
+@pytest.mark.slow
 def test_each_lane_has_its_own_share_of_random_actions_unless_one_is_given():
     driver = envs.Driver(PONG, idle, sampled=False)
 
@@ -57,6 +60,7 @@ def test_each_lane_has_its_own_share_of_random_actions_unless_one_is_given():
     assert shares(random_actions=0.5) == pytest.approx(0.5, abs=0.1)
 
 
+@pytest.mark.slow
 def test_a_moment_that_repeats_is_an_anchor_only_when_the_others_have_run_out():
     driver = envs.Driver(PONG.under(sticky_actions=0.0), idle, sampled=False)
     recording = envs.record([driver], 1200, steps=1200, random_actions=0)

@@ -19,6 +19,7 @@ def wobble(observations):
     return np.cos(observations.sum(axis=(1, 2, 3, 4))[:, None] * np.arange(1, 6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("game", ["CarRacing", "Breakout"])
 def test_an_episode_does_not_depend_on_how_many_run_at_once_or_where(game, monkeypatch):
     monkeypatch.setattr("envs.playing.homes.FRAMES_FOR_A_WORKER", 1)

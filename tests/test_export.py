@@ -38,6 +38,7 @@ def assert_same_outputs(session, agent):
         np.testing.assert_allclose(found, expected, atol=1e-3 * np.abs(expected).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["boxing_green", "breakout_plain"])
 def test_a_pretrained_agent_keeps_its_outputs_at_any_batch_size(name):
     session = exported(PRETRAINED / name)
@@ -52,11 +53,13 @@ def test_a_pretrained_agent_keeps_its_outputs_at_any_batch_size(name):
     assert b"site-packages" not in Path("agent.onnx").read_bytes()
 
 
+@pytest.mark.slow
 def test_an_encoder_of_profiles_keeps_its_outputs():
     call(ppo_atari, *TINY, "--network", "profiles", "--run-dir", "pong")
     assert_same_outputs(exported("pong"), load_agent("pong"))
 
 
+@pytest.mark.slow
 def test_the_docs_lines_play_a_stitched_agent_with_no_torch():
     red, green = (load_agent(PRETRAINED / f"carracing_{visual}") for visual in ("red", "green"))
     stitch(red, green, method="kernel", num_anchors=500).save("joined")
@@ -70,6 +73,7 @@ def test_the_docs_lines_play_a_stitched_agent_with_no_torch():
     assert float(printed) == pytest.approx(expected, abs=1)
 
 
+@pytest.mark.slow
 def test_a_decorrelated_relative_head_is_solved_ahead():
     agent = load_agent(PRETRAINED / "carracing_green")
     head = RelativeHead(20, 288, decorrelate=True)
@@ -83,6 +87,7 @@ def test_a_decorrelated_relative_head_is_solved_ahead():
     assert_same_outputs(onnxruntime.InferenceSession("agent.onnx"), agent)
 
 
+@pytest.mark.slow
 def test_an_imported_encoder_gives_its_latents():
     setup = envs.Setup("Pong", "plain", size=20, frame_stack=3, grey=True)
     agent = import_network(nn.Sequential(nn.Conv2d(1, 2, 4, 4), nn.BatchNorm2d(2), nn.ELU()), setup)
@@ -122,6 +127,7 @@ def wild_agent(setup, outputs, continuous):
 LOW, HIGH = np.array([[37.5, -np.inf], [0, -1e10]]), np.array([[61.25, np.inf], [np.inf, 1e10]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("space", "outputs"), [(gym.spaces.Discrete(3, start=-1), 3), (gym.spaces.Box(LOW, HIGH, dtype=np.float64), 8)]
 )
@@ -148,6 +154,7 @@ def test_the_action_is_the_one_that_the_env_is_given(space, outputs, monkeypatch
         assert sorted(set(actions)) == about["of_each_logit"] == [-1, 0, 1]
 
 
+@pytest.mark.slow
 def test_a_task_s_actions_are_numbered_as_gymnasium_s_and_a_change_of_picture_is_stated():
     agent = wild_agent(envs.Setup("CarRacing", "inverted", task="no_idle", size=16), 4, continuous=False)
     export_agent.export(agent, "agent.onnx")
@@ -158,6 +165,7 @@ def test_a_task_s_actions_are_numbered_as_gymnasium_s_and_a_change_of_picture_is
     assert json.loads(session.get_modelmeta().custom_metadata_map["preprocessing"])["order"] == "resize, inverted"
 
 
+@pytest.mark.slow
 def test_an_export_outlives_another_agent_s():
     exported(PRETRAINED / "carracing_green")
     first = Path("agent.onnx").read_bytes()
@@ -180,6 +188,7 @@ class Rough(Agent):
         return logits * self.error, values
 
 
+@pytest.mark.slow
 def test_neither_the_agent_s_device_nor_tf32_matters(request):
     convolutions = torch.backends.cudnn.conv
     request.addfinalizer(partial(setattr, convolutions, "fp32_precision", convolutions.fp32_precision))
@@ -202,6 +211,7 @@ class Drifts(nn.Module):
         return latents * Drifts.calls
 
 
+@pytest.mark.slow
 def test_a_file_that_acts_otherwise_is_not_written():
     agent = load_agent(PRETRAINED / "carracing_green")
     agent.network.bridge.append(Drifts())

@@ -22,6 +22,7 @@ import stitch_eval
 FEW = ("--num-anchors", 30, "--steps", 40)
 
 
+@pytest.mark.slow
 def test_a_contact_sheet_replaces_only_a_contact_sheet():
     cv2.imwrite("forest.png", np.full((8, 8, 3), 90, np.uint8))
     before = Path("forest.png").read_bytes()
@@ -41,6 +42,7 @@ def test_a_run_clears_away_only_its_own_leftovers():
     assert [path.exists() for path in (*theirs, ours)] == [True, True, False]
 
 
+@pytest.mark.slow
 def test_two_collections_at_once_both_add_or_one_is_refused():
     call(collect_anchors, "--num-anchors", 300, "--steps", 1000, "--out", "a.npz")
     for process in [
@@ -57,6 +59,7 @@ def test_two_collections_at_once_both_add_or_one_is_refused():
     assert "another set" in errors[1 - winner]
 
 
+@pytest.mark.slow
 def test_a_saved_agent_is_never_replaced_by_another(tiny):
     for _ in range(2):
         call(stitch_eval, *pair(tiny), "--save-agent", "joined")
@@ -66,6 +69,7 @@ def test_a_saved_agent_is_never_replaced_by_another(tiny):
     assert Path("joined/agent.pt").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_mount_without_locks_still_trains_and_scores(monkeypatch):
     def no_locks(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
@@ -85,6 +89,7 @@ def contents(folder):
             yield path.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_project_moves_with_its_pictures_and_names_no_home(tmp_path, monkeypatch):
     project = tmp_path / "a_persons_home/project"
     project.mkdir(parents=True)
@@ -149,7 +154,7 @@ class TestTheScoresFile:
         [
             ({"encoding": "cp1252"}, {"encoder": "café"}, "save it as CSV UTF-8"),
             ({"encoding": "utf-16"}, {}, "save it as CSV UTF-8"),
-            ({"before": "My scores,,\n"}, {}, "first line"),
+            ({"before": "My scores,,\n"}, {}, "delete any title above its header"),
             ({"delimiter": ";"}, {"score": "36,4"}, "line 2 of scores.csv has '36,4' for its score"),
             ({}, {"score": "NaN"}, "'NaN' for its score"),
             ({}, {"score": ""}, "'' for its score"),

@@ -33,7 +33,7 @@ def test_the_update_stays_on_the_device_and_never_reads_from_it():
     agent = ppo.make_agent(RELATIVE, 5).to("meta")
     batch = minibatch(agent, "meta")
     optimizers = [ppo.Muon([agent.controller.layers[2].weight], {"lr": 0.1})]
-    assert ppo.update(agent, optimizers, RELATIVE, batch, batch.obs)["entropy"].is_meta
+    assert ppo.update(agent, optimizers, RELATIVE, batch, batch.obs[:, -1:])["entropy"].is_meta
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -43,7 +43,7 @@ def test_the_compiled_path_learns_what_the_eager_one_does_and_draws_fresh_action
     compiled = partial(torch.compile, fullgraph=True, dynamic=False, **options)
     torch.manual_seed(0)
     eager = ppo.make_agent(RELATIVE, 5).to(device)
-    anchors = minibatch(eager, device)[0]
+    anchors = minibatch(eager, device).obs[:, -1:]
     ppo.refresh_anchors(eager, anchors)
     batch, agent, losses = minibatch(eager, device, 64), copy.deepcopy(eager), []
     for one, loss in ((eager, ppo.ppo_loss), (agent, compiled(ppo.ppo_loss))):
@@ -60,6 +60,7 @@ def test_the_compiled_path_learns_what_the_eager_one_does_and_draws_fresh_action
     assert len(draws) == 5
 
 
+@pytest.mark.slow
 def test_every_script_keeps_its_tensors_in_place_on_a_pretend_gpu():
     out = finish(start("tests/pretend_gpu.py"))
     assert out.count("Training") == out.count("on gpu:0.\nThe agent sees") >= 5

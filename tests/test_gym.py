@@ -32,6 +32,7 @@ def mean_score(path="scores.csv", **where):
     return np.mean([float(row["score"]) for row in chosen])
 
 
+@pytest.mark.slow
 def test_the_pages_commands_take_an_env_from_training_to_a_stitched_score():
     page = (ROOT / "docs/your_environment.md").read_text()
     copy, *commands = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].replace("\\\n", "").splitlines()
@@ -60,6 +61,7 @@ class Dial(gym.Env):
         return self.picture, -1000 * abs(action[0] - 10 - 10 * self.picture[0, 0]), True, False, {}
 
 
+@pytest.mark.slow
 def test_continuous_actions_are_learned_whatever_the_size_of_the_rewards():
     gym.register("Dial-v0", Dial)
     flags = ("--size", 32, "--frame-stack", 1, "--total-timesteps", 6144, "--num-steps", 8, "--num-workers", 1)
@@ -103,6 +105,7 @@ def test_a_time_limit_is_followed_by_the_value_of_the_episodes_last_observation(
     assert played.next_values[:2, 0].tolist() == pytest.approx(expected.tolist(), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_copied_trainer_may_register_the_env_itself_and_workers_change_nothing():
     script = edited("ppo_gym.py", {"import envs\n": "import envs\nimport my_game\n"})
     for workers in (1, 2):
@@ -110,6 +113,7 @@ def test_a_copied_trainer_may_register_the_env_itself_and_workers_change_nothing
     torch.testing.assert_close(weights("1"), weights("2"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_unit_of_reward(monkeypatch):
     flags = (*CONTINUOUS, "--task", "speed=2", "--total-timesteps", 48, "--run-dir", "run")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
@@ -121,6 +125,7 @@ def test_a_resumed_run_keeps_its_unit_of_reward(monkeypatch):
     assert not weights("run")["controller.actor.weight"][1].any()
 
 
+@pytest.mark.slow
 def test_continuous_agents_stitch_by_every_method_across_looks_and_tasks():
     call(ppo_gym, *CONTINUOUS, "--run-dir", "day", "--task", "speed=2")
     call(ppo_gym, *CONTINUOUS, "--run-dir", "night", "--visual", "theme=night+inverted", "--size", 40)
@@ -136,6 +141,7 @@ def test_continuous_agents_stitch_by_every_method_across_looks_and_tasks():
     }
 
 
+@pytest.mark.slow
 def test_relative_heads_stitch():
     looks = ("plain", "theme=night")
     source = ("--env-id", "my_game:Catch-v0", "--drivers", "random", "--num-anchors", 20, "--steps", 60)
@@ -147,6 +153,7 @@ def test_relative_heads_stitch():
     assert {row["method"] for row in rows("scores.csv")} == {"relative"}
 
 
+@pytest.mark.slow
 def test_a_frozen_encoder_keeps_its_look_and_gets_an_actor_for_other_actions():
     call(ppo_gym, *CATCH, "--visual", "theme=night", "--task", "speed=4", "--run-dir", "first")
     call(
@@ -159,6 +166,7 @@ def test_a_frozen_encoder_keeps_its_look_and_gets_an_actor_for_other_actions():
     assert (agent.setup.visual, agent.continuous) == ("theme=night", True)
 
 
+@pytest.mark.slow
 def test_an_agent_names_its_module_and_only_script_imports_it():
     call(ppo_gym, *CATCH, "--run-dir", "run")
     forget_game()
@@ -170,6 +178,7 @@ def test_an_agent_names_its_module_and_only_script_imports_it():
     assert len(rows("scores.csv")) == 2, "the second spelling finds the first one's episodes"
 
 
+@pytest.mark.slow
 def test_an_env_that_does_not_repeat_is_stitched_only_without_replays():
     write_game("self.np_random.integers", "np.random.default_rng().integers")
     for name, look in {"day": "plain", "night": "theme=night", "inverted": "inverted"}.items():
@@ -188,6 +197,7 @@ def test_an_error_in_a_worker_shows_the_envs_own_traceback():
         call(ppo_gym, *CATCH, "--num-workers", 2)
 
 
+@pytest.mark.slow
 def test_every_env_is_closed():
     counted = """    def close(self):
         print("closed", file=open("log", "a"))

@@ -20,6 +20,7 @@ def unchanged(start, run):
     }
 
 
+@pytest.mark.slow
 def test_a_frozen_encoder_stays_while_the_rest_learns_under_its_visual(tiny):
     call(ppo_carracing, *TINY, "--init-from", tiny / "red", "--freeze", "encoder", "--task", "slow", "--run-dir", "run")
     assert unchanged(tiny / "red", "run") == {f"encoder.layers.{index}" for index in (0, 2, 4)}
@@ -35,6 +36,7 @@ def test_only_a_task_with_other_actions_gets_a_new_actor(tiny, task, keeps_actor
     assert json.loads(Path("run/config.json").read_text())["visual"] == "blue"
 
 
+@pytest.mark.slow
 def test_the_start_counts_by_its_weights(tiny):
     for source in ("red", "red", "green"):
         shutil.copytree(tiny / source, "start", dirs_exist_ok=True)

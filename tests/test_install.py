@@ -19,6 +19,7 @@ def run(*command):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_every_command_works_outside_the_checkout(source, tmp_path, monkeypatch):
     for package in ("envs", "tools", "pretrained"):
@@ -51,7 +52,7 @@ def test_every_command_works_outside_the_checkout(source, tmp_path, monkeypatch)
     sizes = ("--num-anchors", 20, "--steps", 20)
     run(commands / "collect-anchors", "--drivers", "breakout", "--visuals", "plain", "red", *sizes)
     agents = ("--encoders", "untrained:red", "--controllers", "breakout", "--anchors", "anchors/anchors.npz")
-    run(commands / "stitch-eval", *agents, "--episodes", 1)
+    run(commands / "stitch-eval", *agents, "--episodes", 1, "--local-steps", 2)
     assert [(row["env_id"], row["play_visual"]) for row in rows("scores.csv")] == [("BreakoutNoFrameskip-v4", "red")]
 
     cars = ("--encoders", "pretrained/carracing_red", "--controllers", "pretrained/carracing_green/")

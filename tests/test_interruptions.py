@@ -49,6 +49,7 @@ def assert_finished_without_gaps():
     ]
 
 
+@pytest.mark.slow
 def test_kill_9_loses_only_what_came_after_the_last_checkpoint(tmp_path):
     source = (ROOT / "ppo_carracing.py").read_text()
     assert ppo_carracing.CHECKPOINT_SECONDS <= 30
@@ -70,6 +71,7 @@ def test_kill_9_loses_only_what_came_after_the_last_checkpoint(tmp_path):
     assert_finished_without_gaps()
 
 
+@pytest.mark.slow
 def test_each_signal_saves_first_and_leaves_no_worker():
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         goal = lines("run/metrics.csv") + 5
@@ -113,6 +115,7 @@ def test_resuming_restores_the_weights_and_the_optimisers(monkeypatch):
         torch.testing.assert_close(ours["state"], theirs["state"], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(monkeypatch):
     monkeypatch.setattr(ppo_carracing, "CHECKPOINT_SECONDS", 0)
     assert "NaN" in interrupted(monkeypatch, 2, lambda agent: agent.controller.critic.bias.data.fill_(torch.nan))
@@ -120,6 +123,7 @@ def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(monkeypatch):
     assert all(tensor.isfinite().all() for tensor in torch.load("run/checkpoint.pt")["weights"].values())
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_one_line_and_leaves_the_last_good_file(monkeypatch):
     interrupted(monkeypatch, after=2)
     before = {path: path.read_bytes() for path in Path("run").iterdir()}
@@ -141,6 +145,7 @@ def test_a_finished_run_says_so_and_other_settings_are_refused(capsys):
     assert {path: path.read_bytes() for path in Path("run").iterdir()} == before
 
 
+@pytest.mark.slow
 def test_resume_takes_the_settings_that_a_run_began_with_and_refuses_others(monkeypatch, tiny):
     shutil.copytree(tiny / "red", "start")
     begun = ("--gamma", 0.5, "--no-anneal-lr", "--init-from", "start", "--total-timesteps", 64)
@@ -161,6 +166,7 @@ def test_resume_takes_the_settings_that_a_run_began_with_and_refuses_others(monk
     assert [row["charts/learning_rate"] for row in rows("moved/metrics.csv")] == ["0.001"] * 4
 
 
+@pytest.mark.slow
 def test_default_directories_differ_when_the_settings_do():
     for flags in ([], ["--torch-threads", 1, "--eval-every", 16], ["--ent-coef", 0.02]):
         call(ppo_carracing, *TINY, *flags)
@@ -168,6 +174,7 @@ def test_default_directories_differ_when_the_settings_do():
     assert not torch.equal(first, second)
 
 
+@pytest.mark.slow
 def test_a_killed_evaluation_continues_and_two_at_once_share_the_file(tiny):
     flags = (
         "--encoders",

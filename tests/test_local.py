@@ -143,6 +143,7 @@ class TestPairs:
         assert "a has 3 frames and c.mp4 5" in refusal(stitch_eval, *CARS, "--pairs", "c.mp4", "a")
         assert "two paths" in refusal(stitch_eval, *CARS, "--pairs", "a")
 
+    @pytest.mark.slow
     def test_one_pair_serves_both_tools_unless_it_is_swapped(self, capsys):
         for visual in ("red", "green"):
             Image.fromarray(screenshots(visual, 1)[0]).save(f"{visual}.png")
@@ -194,7 +195,7 @@ def test_every_trainer_starts_from_a_joined_agent_and_may_freeze_its_controller(
         assert still.setup == joined.setup
         assert still.network.policy(observations) == pytest.approx(joined.network.policy(observations), abs=1e-4)
 
-        call(script, *flags, "--freeze", "controller", "--run-dir", f"{way}_tuned")
+        call(script, *flags, "--init-from", f"{way}_still", "--freeze", "controller", "--run-dir", f"{way}_tuned")
         before, after = weights(f"{way}_still"), weights(f"{way}_tuned")
         changed = {name for name in before if not torch.equal(before[name], after[name])}
         assert changed >= {name for name in before if name.startswith("encoder.layers") and name.endswith("bias")}

@@ -137,6 +137,7 @@ def test_a_game_that_only_pauses_or_fades_plays_on(slide):
     assert env.unwrapped.total == 1300
 
 
+@pytest.mark.slow
 def test_a_blind_env_is_refused_by_every_script_before_anything_is_written():
     call(ppo_gym, *CATCH, "--run-dir", "sighted")
     write_game("return picture", "return 0 * picture")
@@ -153,6 +154,7 @@ def test_a_reward_that_is_no_number_is_blamed_on_the_env():
     assert "gave a reward of nan" in refusal(ppo_gym, *CATCH)
 
 
+@pytest.mark.slow
 def test_a_run_says_what_it_sees_keeps_a_sheet_and_takes_an_envs_own_stack(capsys):
     stacked = """
 def stacked():

@@ -116,6 +116,7 @@ def test_muon_steps_along_the_orthogonalised_gradient():
     assert torch.allclose(in_gradients_basis, torch.eye(8), atol=0.35)
 
 
+@pytest.mark.slow
 def test_ppo_learns_to_drive():
     call(ppo, "--total-timesteps", 16384, "--eval-episodes", 4, "--num-workers", 1, "--run-dir", "run")
     metrics = rows("run/metrics.csv")
@@ -239,6 +240,7 @@ def test_a_game_may_have_a_network_of_its_own(flags, network):
     assert ppo_atari.parse_args(flags.split()).network == network
 
 
+@pytest.mark.slow
 def test_a_run_writes_its_files(tmp_path):
     call(ppo, *TINY, "--task", "No-Idle", "--eval-every", 16, "--capture-video", "--run-dir", "run/")
     files = {str(path.relative_to(tmp_path / "run")) for path in (tmp_path / "run").rglob("*.*")}
@@ -260,12 +262,14 @@ def test_a_run_writes_its_files(tmp_path):
     assert all(row["eval/score"] and row["charts/SPS"] and row["losses/entropy"] for row in metrics)
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_weights_whatever_the_workers_and_logging(tiny):
     call(ppo, *TINY, "--seed", 0, "--num-workers", 2, "--eval-every", 16, "--run-dir", "again")
     first, again = weights(tiny / "green"), weights("again")
     assert all(torch.equal(first[name], again[name]) for name in first)
 
 
+@pytest.mark.slow
 def test_the_learning_rate_falls_in_a_line_for_every_optimiser(monkeypatch):
     rates, update = [], ppo.update
 
@@ -340,6 +344,7 @@ def test_atari_learns_from_the_sign_of_a_reward():
     assert env.get_wrapper_attr("episode_returns") >= 5 * sum(rewards)
 
 
+@pytest.mark.slow
 def test_the_atari_trainer_learns_to_cross_the_freeway():
     flags = ("--env-id", "Freeway", "--frame-skip", 16, "--size", 24, "--no-max-pool", "--num-envs", 4, "--gamma", 0.9)
     call(ppo_atari, *flags, "--total-timesteps", 4096, "--eval-episodes", 1, "--num-workers", 1, "--run-dir", "run")

@@ -47,6 +47,7 @@ def scores():
     return [float(row["score"]) for row in rows("scores.csv")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("code", "set_prize"), WAYS.values(), ids=WAYS)
 def test_a_change_in_what_the_env_uses_is_a_new_run_and_a_new_score(code, set_prize, capsys):
     imports, prize = code
@@ -104,6 +105,7 @@ def test_an_installed_envs_code_counts():
     assert len(codes) == 2
 
 
+@pytest.mark.slow
 def test_a_change_that_no_hash_sees_is_found_by_replaying_a_stored_episode(monkeypatch):
     prize = "float(__import__('os').environ['PRIZE']) * 1e-5 if self.np_random_seed < 10 else 0"
     write_game(LAST_REWARD, prize)
@@ -114,6 +116,7 @@ def test_a_change_that_no_hash_sees_is_found_by_replaying_a_stored_episode(monke
     assert scores() == [2e-5] * 3 + [7e-5] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", [("(10, 10, 50)", "(10, 90, 50)"), ("(250, 220, 90)", "(250, 20, 90)")])
 def test_anchors_that_the_env_no_longer_shows_are_refused_until_drawn_again(edit):
     call(ppo_gym, *CATCH, "--run-dir", "run")
@@ -131,6 +134,7 @@ def test_anchors_that_the_env_no_longer_shows_are_refused_until_drawn_again(edit
     call(ppo_gym, *training)
 
 
+@pytest.mark.slow
 def test_anchors_of_an_env_that_does_not_repeat_stand_until_its_code_changes():
     unseeded = ("self.np_random.integers", "np.random.default_rng().integers")
     write_game(*unseeded)

@@ -33,6 +33,7 @@ class TestRuns:
     def train(self, edits, *flags):
         call(edited("ppo_carracing.py", edits), *TINY, *flags)
 
+    @pytest.mark.slow
     def test_words_and_plumbing_start_no_new_run_and_a_formula_does(self):
         self.train({})
         self.train({"# ---- PPO ----": "# PPO\n\n\n", "the figures to log": "figures", "SECONDS = 15": "SECONDS = 9"})
@@ -41,6 +42,7 @@ class TestRuns:
         self.train({"return self.actor(hidden)": "return -self.actor(hidden)"})
         assert runs() == 3
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(
         ("line", "file"),
         [
@@ -64,6 +66,7 @@ class TestRuns:
             self.train({"# ---- PPO ----": line})
             assert runs() == count
 
+    @pytest.mark.slow
     def test_a_named_folder_refuses_other_code_until_told_to_carry_on(self, capsys):
         self.train({}, "--run-dir", "run")
         other = edited("ppo_carracing.py", {"errors.mean() / 2": "errors.mean()"})
@@ -72,6 +75,7 @@ class TestRuns:
         call(other, *TINY, "--run-dir", "run", "--carry-on")
         assert "already finished" in capsys.readouterr().out
 
+    @pytest.mark.slow
     def test_the_rows_of_envs_that_a_run_uses_count_and_others_do_not(self, monkeypatch):
         call(ppo_carracing, *TINY)
         monkeypatch.setitem(carracing.TASKS, "slow", carracing.Task(frames=5))
@@ -93,6 +97,7 @@ class TestRuns:
             Path(f"copy/playing/{name}.py").write_text("EDITED = True")
         assert pong.code == before[1]
 
+    @pytest.mark.slow
     def test_anchors_count_by_their_frames(self):
         for pairing in ("replay", "recolour"):
             Path("a.npz").unlink(missing_ok=True)
@@ -103,12 +108,14 @@ class TestRuns:
             )
         assert runs() == 2
 
+    @pytest.mark.slow
     def test_dropping_a_relative_heads_flags_is_a_change(self):
         call(collect_anchors, "--env-id", "Breakout", "--frame-skip", 8, "--num-anchors", 576, "--steps", 600)
         flags = (*BREAKOUT, "--head", "relative", "--anchors", "anchors/anchors.npz", "--run-dir", "run")
         call(ppo_atari, *flags, "--no-decorrelate", "--num-anchors", 8)
         assert "differs in num_anchors, decorrelate" in refusal(ppo_atari, *flags)
 
+    @pytest.mark.slow
     def test_a_picture_counts_by_its_content_and_not_its_place(self):
         for name, level, count in (("wall.png", 10, 1), ("copy/wall.png", 10, 1), ("wall.png", 200, 2)):
             Path(name).parent.mkdir(exist_ok=True)
@@ -145,6 +152,7 @@ class TestScores:
         assert Path("scores.csv").read_text().startswith(before)
         assert len(rows("scores.csv")) == 3
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(
         "change",
         [
@@ -159,6 +167,7 @@ class TestScores:
         assert played == [1, 2, 1, 2]
         assert change[0][2:].replace("-", "_") in differing_columns()
 
+    @pytest.mark.slow
     def test_other_weights_or_anchors_at_the_same_path_are_played_again(self, tiny, played):
         shutil.copytree(tiny, "copy")
         call(stitch_eval, *pair(Path("copy")))
@@ -171,6 +180,7 @@ class TestScores:
         assert played == [1, 2] * 3
         assert {"anchors_id", "agent_hash"} <= differing_columns()
 
+    @pytest.mark.slow
     def test_an_edited_map_is_played_again_and_a_new_comment_is_not(self, tiny, played):
         for edits in ({}, {"# ---- Stitching ----": "# Joining"}, {"weight = rotation *": "weight = -rotation *"}):
             call(edited("stitch_eval.py", edits), *pair(tiny), "--methods", "svd")
@@ -199,6 +209,7 @@ class TestScores:
         assert [row["encoder"] for row in rows("scores.csv")[2:]] == ["twin", "twin"]
         assert len({row["score"] for row in rows("scores.csv")[::2]}) == 1
 
+    @pytest.mark.slow
     def test_an_agent_plays_under_its_own_renderer(self):
         call(ppo_carracing, *TINY, "--renderer", "gymnasium", "--frame-skip", 64, "--run-dir", "stock")
         call(stitch_eval, "--encoders", "stock", *BRIEF, "--max-steps", 1)
@@ -210,6 +221,7 @@ class TestScores:
 
 
 class TestAnchors:
+    @pytest.mark.slow
     def test_frames_of_a_picture_that_has_been_replaced_are_refused_until_drawn_again(self):
         plain = PRETRAINED / "pong_plain"
         collect = ("--drivers", plain, "--visuals", "plain", "wall.png", *FEW, "--out", "a.npz")
@@ -224,6 +236,7 @@ class TestAnchors:
             np.median(envs.Anchors.read("a.npz").frames(stitch_eval.load_agent(plain).setup.under("wall.png"))) == 200
         )
 
+    @pytest.mark.slow
     def test_frames_with_another_background_are_refused_with_the_command_that_mends_them(self):
         plain, green = PRETRAINED / "pong_plain", PRETRAINED / "pong_green"
         looks = ("--visuals", "plain", "green", "--background", "5cba5c")
@@ -236,6 +249,7 @@ class TestAnchors:
         monkeypatch.setitem(carracing.COLOURS, "red", carracing.COLOURS["blue"])
         assert "another picture, colour" in refusal(stitch_eval, *pair(tiny))
 
+    @pytest.mark.slow
     def test_a_look_is_added_to_another_games_set_with_the_background_that_the_refusal_names(self):
         call(collect_anchors, "--env-id", "SpaceInvaders", *FEW)
         adding = ("--add", "--visuals", "red")

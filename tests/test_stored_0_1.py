@@ -33,6 +33,7 @@ def test_an_agent_opens_whole(name):
     torch.testing.assert_close(dict(loaded), weights(name), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_agents_and_anchors_score_as_they_did_and_the_scores_file_keeps_every_cell():
     stored = rows("scores.csv")
     agents = ("absolute", "relative")
@@ -49,6 +50,7 @@ def test_agents_and_anchors_score_as_they_did_and_the_scores_file_keeps_every_ce
     assert stitch_eval.load_agent("stitched").evaluate(2, sampled=True, max_steps=40) == [x for _, x in by_kernel]
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_known_by_its_settings(capsys):
     relative = ("--visual", "red", "--seed", 2, "--head", "relative", "--anchors", "paired.npz", "--num-anchors", 16)
     call(ppo_carracing, *CAR, "--run-dir", "absolute")
@@ -60,6 +62,7 @@ def test_a_finished_run_is_known_by_its_settings(capsys):
     assert "differs in freeze" in refusal(ppo_carracing, *CAR, "--freeze", "encoder", "--run-dir", "absolute")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("script", "run"), [(ppo_carracing, "unfinished_carracing"), (ppo_atari, "unfinished_atari")])
 def test_a_checkpoint_resumes_with_its_weights_optimisers_and_curve(script, run, monkeypatch):
     check_resuming(script, run, monkeypatch)

@@ -42,6 +42,7 @@ def test_an_agent_opens_whole(name):
     torch.testing.assert_close(dict(loaded), weights(name), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_agents_and_anchors_score_as_they_did_and_the_scores_file_keeps_every_cell():
     stored = rows("scores.csv")
     pair = ("--encoders", "night", "--controllers", "continuous", "--anchors", "views.npz", "--methods", "ridge")
@@ -63,6 +64,7 @@ def test_an_agent_still_sees_the_picture_that_it_was_trained_on():
     assert np.array_equal(observation[..., 0], observation[..., 2]), "the depth map is grey, and the sky is not"
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_with_its_weights_optimisers_and_curve(monkeypatch):
     assert "--carry-on" in refusal(ppo_gym, "--resume", "unfinished_gym")
     check_resuming(ppo_gym, "unfinished_gym", monkeypatch, "--carry-on")
@@ -77,6 +79,7 @@ def test_an_anchor_set_takes_another_view_and_keeps_all_that_it_had():
     assert [view.setup.frame_stack for view in envs.Anchors.read("views.npz").views] == [2, 1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "game"),
     [

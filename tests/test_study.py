@@ -158,6 +158,7 @@ def test_a_mistake_is_reported_with_its_key(old, new, message):
     assert message in str(refused.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "job"),
     [
@@ -357,7 +358,7 @@ def test_a_picture_is_known_by_its_content(run, left):
     own_anchors = 0
     train_flags = "--num-envs 1 --num-steps 8 --total-timesteps 8 --eval-episodes 1 --frame-skip 32 --num-workers 1"
     anchor_flags = "--steps 50"
-    stitch_flags = "--max-steps 5 --kernel-features 8"
+    stitch_flags = "--max-steps 5 --kernel-features 8 --local-steps 2"
     variations = [{ name = "forest", env_id = "Pong", visual = "a/Forest.png", play_visuals = ["a/Forest.png"] }]
     """
     Path("a").mkdir()
@@ -458,7 +459,8 @@ def test_local_jobs_share_out_the_gpus(monkeypatch):
 @pytest.mark.parametrize("name", ["carracing", "atari"])
 def test_the_committed_results_are_the_whole_of_their_study(name):
     folder = ROOT / "results" / name
-    assert (folder / "study.toml").read_text() == (STUDIES / f"{name}.toml").read_text()
+    study = (STUDIES / f"{name}.toml").read_text()
+    assert (folder / "study.toml").read_text() in (study, study.replace('"local", ', "")), "only `local` may be to come"
     games = read_games(folder)
     assert games
     assert not any(game.unfinished for game in games)

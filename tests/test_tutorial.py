@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
 from conftest import ROOT, TINY, call, rows
 
 import stitch_eval
@@ -31,6 +32,7 @@ def commands(block):
     return map(shlex.split, asked.splitlines())
 
 
+@pytest.mark.slow
 def test_an_idea_reaches_a_figure(monkeypatch):
     shutil.copy(ROOT / "ppo_carracing.py", ".")
     monkeypatch.setattr("envs.anchors.driving.default_steps", lambda count, setup: 2 * count)

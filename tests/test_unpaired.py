@@ -25,6 +25,7 @@ def bridge(path):
     return torch.load(path)["weights"]["bridge.0.weight"]
 
 
+@pytest.mark.slow
 def test_each_agent_plays_alone_under_its_own_look_on_seeds_of_its_own(tiny):
     call(ppo_carracing, *TINY, "--visual", "blue", "--task", "scrambled", "--run-dir", "scrambled")
     file = record(tiny / "green", "scrambled")
@@ -57,6 +58,7 @@ def test_the_map_comes_from_the_recordings_alone(tiny, monkeypatch):
     assert (row["method"], row["default"], row["action_agreement"]) == ("unpaired", "1", "")
 
 
+@pytest.mark.slow
 def test_it_records_for_itself_and_paired_anchors_only_judge_it(tiny):
     record(tiny / "green", tiny / "red")
     flags = ("--encoders", tiny / "green", "--controllers", tiny / "red", "--methods", "unpaired", "--num-anchors", 100)
@@ -73,6 +75,7 @@ def test_surroundings_by_hand_stop_at_an_episodes_ends():
     assert second[[5, 6]].tolist() == [[0, 1, -20], [0, 0.5, -10]], "1 and 2 steps on"
 
 
+@pytest.mark.slow
 def test_pretrained_cars_drive_with_no_pairs():
     agents = ("--encoders", PRETRAINED / "carracing_red", "--controllers", PRETRAINED / "carracing_green")
     call(stitch, *agents, "--methods", "unpaired", "--num-anchors", 4000, "--episodes", 6)
@@ -93,6 +96,7 @@ def test_what_a_recording_cannot_serve_is_refused(tiny, flags, words):
     assert words in refusal(stitch, *pair, *flags)
 
 
+@pytest.mark.slow
 def test_agents_that_play_alone_obey_the_games_flags():
     def buttons(*flags):
         Path("alone.npz").unlink(missing_ok=True)
@@ -103,6 +107,7 @@ def test_agents_that_play_alone_obey_the_games_flags():
     assert not np.array_equal(buttons(), buttons("--sticky-actions", 0.9))
 
 
+@pytest.mark.slow
 def test_a_recording_is_no_anchor_set(tiny):
     record(tiny / "green")
     assert "no pairs" in refusal(ppo_carracing, *TINY, "--head", "relative", "--anchors", "alone.npz")

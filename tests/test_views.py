@@ -32,6 +32,7 @@ def seeing(agent, layers=None, per_frame=False, **view):
     return replace(agent, setup=setup, network=Agent(encoder, nn.Sequential(), nn.Identity(), controller))
 
 
+@pytest.mark.slow
 def test_each_view_in_a_file_shows_the_same_moments():
     pong = load_agent(PONG)
     views = {
@@ -81,6 +82,7 @@ def test_a_map_joins_frames_that_are_encoded_apart_or_together(frames):
     )
 
 
+@pytest.mark.slow
 def test_an_encoder_with_another_size_stack_and_colour_drives_the_car():
     green = load_agent(GREEN)
     layers = [nn.Conv2d(2, 16, 8, 4), nn.ReLU(), nn.AvgPool2d(2)]
@@ -90,6 +92,7 @@ def test_an_encoder_with_another_size_stack_and_colour_drives_the_car():
     assert np.mean(joined.evaluate(episodes=3)) > 500
 
 
+@pytest.mark.slow
 def test_a_paper_network_and_a_fast_one_join_both_ways():
     call(ppo_atari, *TINY, "--preset", "paper", "--size", 44, "--frame-skip", 4, "--run-dir", "paper")
     sizes = ("--num-anchors", 100, "--steps", 100)

@@ -79,6 +79,7 @@ def history():
     return [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in step} for step in steps]
 
 
+@pytest.mark.slow
 def test_wandbs_agent_runs_a_trial_and_a_finished_one_logs_its_stored_score(monkeypatch):
     Path(".venv").symlink_to(sys.prefix)
     monkeypatch.setenv("PATH", os.defpath)  # no environment is activated
@@ -116,6 +117,7 @@ def test_wandbs_agent_runs_a_trial_and_a_finished_one_logs_its_stored_score(monk
     assert [step["eval/score"] for step in history()] == [score]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_continues_its_curve(monkeypatch):
     flags = (*TINY, "--total-timesteps", 64, "--track", "--run-dir", "run")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
@@ -128,6 +130,7 @@ def test_a_resumed_run_continues_its_curve(monkeypatch):
     assert len({path.name for path in Path("wandb").glob("offline-run-*/*.wandb")}) == 1, "one run id"
 
 
+@pytest.mark.slow
 def test_wandbs_own_variables_are_obeyed_in_a_thread(monkeypatch):
     for name, value in {"PROJECT": "theirs", "NAME": "first_try", "RUN_ID": "abc123"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
@@ -137,6 +140,7 @@ def test_wandbs_own_variables_are_obeyed_in_a_thread(monkeypatch):
     assert (started.project, started.display_name, started.run_id) == ("theirs", "first_try", "abc123")
 
 
+@pytest.mark.slow
 def test_a_run_that_was_deleted_in_wandb_resumes_under_a_new_id(monkeypatch):
     flags = (*TINY, "--track", "--run-dir", "run")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
@@ -176,6 +180,7 @@ def test_stitching_logs_a_table_and_the_sweeps_metric(tiny):
     assert [row[table["columns"].index("score")] for row in table["data"]] == scores
 
 
+@pytest.mark.slow
 def test_without_track_wandb_is_never_imported(tmp_path):
     (tmp_path / "wandb.py").write_text("raise SystemExit('wandb was imported')")
     env = os.environ | {"PYTHONPATH": str(tmp_path)}

@@ -1,5 +1,6 @@
 """Which of the user's own files this process has really loaded or opened, and on whose behalf."""
 
+import contextlib
 import importlib.util
 import linecache
 import os
@@ -41,7 +42,9 @@ def note(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "exec":
         path, writes = getattr(arguments[0], "co_filename", ""), False
     elif event == "open" and not isinstance(arguments[0], int):
-        path, writes = os.path.abspath(os.fsdecode(arguments[0])), arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        path, writes = os.fsdecode(arguments[0]), arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        with contextlib.suppress(OSError):  # the current folder may be gone, and an error here would fail the opening
+            path = os.path.abspath(path)
     else:
         return
     if not is_users(path) or path.endswith(".pyc"):

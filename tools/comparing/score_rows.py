@@ -24,7 +24,7 @@ SETTINGS = (
 # Where one of these is blank, it does not apply or was not recorded.
 OPTIONAL_SETTINGS = (
     *("encoder_script", "controller_script", "method"),
-    *("pairs", "num_anchors", "svd_scaling", "kernel_features", "env_code"),
+    *("pairs", "num_anchors", "svd_scaling", "kernel_features", "local_steps", "env_code"),
 )
 
 
