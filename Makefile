@@ -7,7 +7,8 @@ BRIEFLY = --total-timesteps 102400 --num-workers 1 --device cpu
 # Stitch two pretrained agents, and film the result.
 demo: setup
 	$(RUN) stitch_eval.py --encoders pretrained/carracing_red --controllers pretrained/carracing_green --baselines \
-		--out demo/scores.csv --video demo/stitching.gif
+		--num-anchors 48 --out demo/scores.csv --video demo/stitching.gif
+	@echo "From 48 pairs only the trained encoder drives. From 1,000, the default, an untrained one does too."
 
 setup: .venv/installed
 

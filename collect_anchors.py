@@ -175,7 +175,7 @@ class RelativeHead(nn.Module):
         self.scale = nn.Buffer(torch.empty(0), persistent=False)
         self.directions = nn.Buffer(torch.empty(0), persistent=False)
         self.refresh()
-        self.register_load_state_dict_post_hook(RelativeHead.refresh)  # which passes an argument more
+        self.register_load_state_dict_post_hook(RelativeHead.refresh)  # loaded anchors need a new basis
 
     def forward(self, latents: Tensor, anchors: Tensor | None = None) -> Tensor:
         mean, scale, directions = self.kept_basis if anchors is None else self.basis_of(anchors)

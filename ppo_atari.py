@@ -280,7 +280,7 @@ class RelativeHead(nn.Module):
         self.scale = nn.Buffer(torch.empty(0), persistent=False)
         self.directions = nn.Buffer(torch.empty(0), persistent=False)
         self.refresh()
-        self.register_load_state_dict_post_hook(RelativeHead.refresh)  # which passes an argument more
+        self.register_load_state_dict_post_hook(RelativeHead.refresh)  # loaded anchors need a new basis
 
     def forward(self, latents: Tensor, anchors: Tensor | None = None) -> Tensor:
         mean, scale, directions = self.kept_basis if anchors is None else self.basis_of(anchors)
@@ -593,7 +593,7 @@ def update(
 ) -> dict[str, Tensor]:
     """Learn from one rollout, without waiting for the device. Returns the mean of each figure."""
     figures = []
-    with learning(agent, fast_loss) as loss_of:
+    with learning(agent, fast_loss) as loss_of:  # that very loss, unless a copy of this script adds dropout
         for _ in range(args.update_epochs):
             b_inds = torch.randperm(len(batch.obs), device=agent.device)
             for mb_inds in b_inds.chunk(args.num_minibatches):
@@ -1116,7 +1116,7 @@ def load_start(agent: Agent, args: Args, setup: envs.Setup) -> str:
         if file["controller"].get("layers") != ours["controller"]["layers"]:
             other.append("layers after the encoder")
     if other:
-        fix = "start from an agent that this script trained, and give the flags in its config.json"
+        fix = f"give its own flags, such as {theirs.flags}, to the script that trained it"
         raise Refusal(f"{args.init_from} differs in its {', '.join(other)}: {fix}")
 
     probe, expected = file["probe"]["observations"].numpy(), file["probe"]["logits"].numpy()

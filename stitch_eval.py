@@ -177,7 +177,7 @@ class RelativeHead(nn.Module):
         self.scale = nn.Buffer(torch.empty(0), persistent=False)
         self.directions = nn.Buffer(torch.empty(0), persistent=False)
         self.refresh()
-        self.register_load_state_dict_post_hook(RelativeHead.refresh)  # which passes an argument more
+        self.register_load_state_dict_post_hook(RelativeHead.refresh)  # loaded anchors need a new basis
 
     def forward(self, latents: Tensor, anchors: Tensor | None = None) -> Tensor:
         mean, scale, directions = self.kept_basis if anchors is None else self.basis_of(anchors)
@@ -308,6 +308,12 @@ class Player:
         """Whether it is scored with sampled actions by default."""
         self.check_whole()
         return self.setup.suite.sampled and not self.is_greedy
+
+    @property
+    def cut(self) -> int | None:
+        """The convolution after which its encoder is another agent's, however long ago the two were joined."""
+        earlier = self.origin["encoder"]["settings"].get("stitched", {})
+        return (self.joint and self.joint.settings.get("cut")) or earlier.get("cut")
 
     @property
     def weights_hash(self) -> str:
@@ -910,7 +916,6 @@ class Sources:
 # ---- Stitching ----
 
 MIN_HELD_OUT = 10  # anchors, for an agreement to be reported
-MIN_RIVAL_PAIRS = 10  # with fewer, nothing can tell one map from another
 MANY_POSITIONS = 100  # in a feature map. With fewer, sharing one map between them gains too little to earn its time
 
 
@@ -922,13 +927,11 @@ def is_itself(encoder: Player, controller: Player) -> bool:
     return encoder.setup.view == controller.setup.view and encoder.weights_hash == controller.weights_hash
 
 
-def misalignment(encoder: Player, controller: Player, cut: int | None) -> str:
-    """Why `local` cannot join two agents there, if it cannot."""
+def misalignment(encoder: Player, controller: Player) -> str:
+    """Why `local` cannot join two agents, if it cannot."""
     for player in (encoder, controller):
         if not count_cuts(player):
             return f"{player.name} has an encoder with code of its own, or with no convolution among its layers"
-        if (cut or 0) > count_cuts(player):
-            return f"{player.name} has {count_cuts(player)} convolution(s), so it cannot be cut after {cut}"
     if encoder.network.encoder.per_frame != controller.network.encoder.per_frame:
         return f"only one of {encoder.name} and {controller.name} sees each frame apart"
     if encoder.network.encoder.per_frame and encoder.setup.frame_stack != controller.setup.frame_stack:
@@ -951,9 +954,11 @@ def candidates(method: str, encoder: Player, controller: Player, sources: Source
     maps = list(filter(needs_pairs, MAPS))
     if not controller.setup.suite.unforgiving:
         maps.remove("tuned")  # it doubles the time, and a car can mend a wrong action
-    if misalignment(encoder, controller, None):
+    if misalignment(encoder, controller):
         return maps
-    if (count or (sources.given.count if sources.given else math.inf)) < MIN_RIVAL_PAIRS:
+    given = sources.given
+    fewest = 5 * MIN_HELD_OUT if given and not given.is_replayable else MIN_HELD_OUT  # a user's own are more alike
+    if (count or (given.count if given else fewest)) < fewest:  # too few to tell one map from another
         return ["local"]
     blank = np.zeros((1, *controller.setup.shape), np.uint8)
     positions = halves(controller, None).maps(blank)[0, 0].numel()
@@ -1368,8 +1373,8 @@ def check_pair(encoder: Player, controller: Player, method: str, count: int | No
         check_heads(encoder, controller, retrain)
     if methods == ["unpaired"]:
         check_solos(encoder, controller, sources)
-    if methods == ["local"] and (cause := misalignment(encoder, controller, sources.args.cut)):
-        raise Refusal(f"the feature maps do not line up, since {cause}: use a map on the latent, with no cut")
+    if methods == ["local"]:
+        check_maps(encoder, controller, sources.args.cut)
     if sources.given and (sources.has_pairs or needs_pairs(method)):
         sources.given.check(theirs, controller.name)
         sources.given.check(ours, encoder.name if encoder.file_hash else "")
@@ -1397,6 +1402,14 @@ def check_heads(encoder: Player, controller: Player, retrain: str) -> None:
         retrain += f" --head relative --anchors {path} --num-anchors {theirs['count']}"
         cause = f"{encoder.name} and {controller.name} are not relative heads on one anchor set"
         raise Refusal(f"{cause}. Use the method kernel, or train an encoder: {retrain}")
+
+
+def check_maps(encoder: Player, controller: Player, cut: int | None) -> None:
+    if cause := misalignment(encoder, controller):
+        raise Refusal(f"the feature maps do not line up, since {cause}: use a map on the latent, with no cut")
+    shallower = min(encoder, controller, key=count_cuts)
+    if cut and cut > count_cuts(shallower):
+        raise Refusal(f"{shallower.name} has no convolution {cut}: use a cut from 1 to {count_cuts(shallower)}")
 
 
 def check_solos(encoder: Player, controller: Player, sources: Sources) -> None:
@@ -1468,7 +1481,7 @@ def table_line(entry: Entry, rows: list[Any], own_rows: list[Any], args: Args) -
         line["method"] += f" ({joint.method})"
     if joint.pairs == "estimated":
         line["method"] += ", on estimated pairs"
-    line["cut"] = str(joint.settings.get("cut") or "")
+    line["cut"] = str(agent.cut or "")
     if args.play_visuals:
         line["under"] = agent.setup.label
     if len(args.num_anchors) > 1 and joint.num_anchors:
@@ -1516,6 +1529,8 @@ def print_table(table: list[dict[str, str]], matchups: list[tuple[Player, Player
         print("Kept is its share of the controller's own score.")
     if "agreement" in columns:
         print("Agreement is with the controller's own actions, on held-out anchors. Chance is that of its commonest.")
+    elif not args.episodes:
+        print(f"There is no agreement to report, since that takes {MIN_HELD_OUT} paired anchors that are held out.")
     if "map size" in columns:
         sizes = sorted({sum(weight.numel() for weight in one.network.parameters()) for _, one in matchups})
         print(f"Sizes are in parameters. A controller's whole agent has {' or '.join(f'{n:,}' for n in sizes)}.")
@@ -1530,6 +1545,7 @@ def panel(agent: Player, args: Args) -> tuple[str, envs.Setup, envs.Episode]:
         caption = f"own encoder\n{controller}"
     else:
         how = "naive join" if joint.method == "naive" else f"stitched by {joint.method}"
+        how += f" at cut {agent.cut}" if agent.cut else ""
         anchors = f", {joint.num_anchors:,} anchors" if len(args.num_anchors) > 1 and joint.num_anchors else ""
         caption = f"{how}{anchors}\n{encoder} to {controller}"
     if args.play_visuals:
@@ -1635,6 +1651,7 @@ def describe_score(agent: Player, env_code: str, args: Args, folder: Path) -> di
         labels[name] = getattr(setup, name) if name in setup.suite.settings else None
     for name in MAP_SETTINGS:
         labels[name] = files.portable(joint.settings.get(name))
+    labels["cut"] = agent.cut
     for name, value in {
         "action_agreement": joint.agreement,
         "chance_agreement": joint.chance,
@@ -1789,6 +1806,7 @@ def save_agent(agent: Player, path: Path) -> Path:
     if agent.joint and agent.joint.method != "end_to_end":
         how = {name: getattr(agent.joint, name) for name in ("method", "num_anchors")} | agent.joint.settings
         how.pop("seed", None)
+        how["cut"] = agent.cut
         content["encoder"]["settings"]["stitched"] = {name: files.portable(value) for name, value in how.items()}
         content["stitched"] = {name: files.portable(getattr(agent.joint, name)) for name in ("encoder", "controller")}
 

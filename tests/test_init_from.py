@@ -44,6 +44,12 @@ def test_the_start_counts_by_its_weights(tiny):
     assert len(list(Path("runs").iterdir())) == 2
 
 
+def test_a_trailing_slash_is_no_other_start(tiny):
+    shutil.copytree(tiny / "red", "start")
+    call(ppo_carracing, *TINY, "--init-from", "start/", "--run-dir", "run")
+    assert json.loads(Path("run/config.json").read_text())["init_from"] == "start"
+
+
 def test_another_architecture_is_refused(tiny):
     assert "its size" in refusal(ppo_carracing, *TINY, "--init-from", tiny / "red", "--size", 64)
     assert "ppo_atari.py" in refusal(ppo_carracing, *TINY, "--init-from", PRETRAINED / "pong_plain")

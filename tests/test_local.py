@@ -84,6 +84,7 @@ def test_between_sizes_it_is_saved_exported_and_stitched_again(tiny):
     call(stitch_eval, "--encoders", "large", *flags, "--save-agent", "joined")
     call(stitch_eval, "--controllers", "joined", *BRIEF, "--actions", "sampled", "--out", "again.csv")
     assert [row["ending"] for row in rows("again.csv")] == [row["ending"] for row in rows("scores.csv")]
+    assert rows("again.csv")[0]["cut"] == "2"
 
     call(export_agent, "joined", "--out", "a.onnx")
     observations = envs.look(load_agent("joined").setup).observations
@@ -103,10 +104,12 @@ def test_the_default_tries_it_on_large_maps_and_with_few_pairs():
     assert rivals("breakout_plain", None) == ["svd", "ridge", "kernel", "tuned", "local"]
     assert rivals("carracing_green", 10) == ["svd", "ridge", "kernel"]
     assert rivals("carracing_green", 9) == ["local"]
+    sources.given = envs.Anchors.from_frames([(TestPairs.setup, np.zeros(49))], np.arange(49))
+    assert rivals("carracing_green", None) == ["local"]
 
 
 def test_what_has_no_such_cut_is_refused(tiny):
-    assert "3 convolution(s)" in refusal(stitch_eval, *pair(tiny), "--cut", 4)
+    assert "from 1 to 3" in refusal(stitch_eval, *pair(tiny), "--cut", 4)
     assert "only the method local" in refusal(stitch_eval, *pair(tiny), "--cut", 1, "--methods", "ridge")
     own_code = {"return self.layers(images)": "return self.layers(images.tanh())"}
     call(edited("ppo_carracing.py", own_code), *TINY, "--run-dir", "mine")
@@ -141,6 +144,7 @@ class TestPairs:
         save_video("c.mp4", self.flat(5))
         assert "only one of them has shot2" in refusal(stitch_eval, *CARS, "--pairs", "a", "b")
         assert "a has 3 frames and c.mp4 5" in refusal(stitch_eval, *CARS, "--pairs", "c.mp4", "a")
+        assert "both sides" in refusal(stitch_eval, *CARS, "--pairs", "a", "a/")
         assert "two paths" in refusal(stitch_eval, *CARS, "--pairs", "a")
 
     @pytest.mark.slow
@@ -153,6 +157,7 @@ class TestPairs:
         assert "the method local" in refusal(stitch_eval, *CARS, "--pairs", "red.png", "green.png", "--methods", "svd")
         call(stitch_eval, *CARS, "--pairs", "red.png", "green.png", *BRIEF)
         call(adapt, *distilling, "--pairs", "red.png", "green.png")
+        assert all(weight.isfinite().all() for weight in weights("new").values())
         out = capsys.readouterr().out
         assert "default (local)" in out
         assert "was not played" in out

@@ -173,5 +173,5 @@ gym.register("Catch-v0", stacked)
     assert stitch_eval.load_agent("run").setup.frame_stack == 4
 
     rows = np.split(np.asarray(Image.open("run/seen.png")), 4)
-    blocks = [np.flatnonzero((row[22:-12, :120, 0] < 150).any(1))[0] for row in rows]
+    blocks = [np.flatnonzero((row[22:-12, :119, 0] < 150).any(1))[0] for row in rows]
     assert np.diff(blocks).tolist() == [5, 5, 5], "the block falls by two of 48 pixels from each frame to the next"

@@ -90,6 +90,20 @@ def test_the_keywords_of_a_registration_count_and_comments_and_logs_do_not():
     assert len(codes) == 2
 
 
+@pytest.mark.parametrize("pattern", ["level_{}.txt", "levels/{}.txt", "levels/{}/map.txt"])
+def test_a_level_that_no_short_play_meets_counts_and_a_file_that_is_no_level_does_not(pattern):
+    write_game("self.height = 0", f"self.height = int(open({pattern!r}.format(int(seed == 7))).read())")
+    levels = [Path(pattern.format(number)) for number in range(2)]
+    for level in levels:
+        level.parent.mkdir(parents=True, exist_ok=True)
+        level.write_text("0")
+    before = code_of()
+    Path("notes.txt").write_text("try a lower gamma")
+    assert code_of() == before
+    levels[1].write_text("2")
+    assert code_of() != before
+
+
 def test_an_installed_envs_code_counts():
     package = Path("site-packages/theirs").resolve()
     package.mkdir(parents=True)

@@ -13,7 +13,17 @@ SCRIPTS = (*TRAINERS, *READERS)
 ALIKE_IN_TRAINERS = (
     *("Rollout", "Batch", "gae", "predict", "ppo_loss", "update", "learning", "loss_under_the_same_noise", "evaluate"),
     *("Agent", "Controller", "RelativeHead", "refresh_anchors", "Muon", "make_optimizers"),
-    *("Run", "FREE_FLAGS", "identify", "agent_file", "load_start", "flags_of_run", "respelled", "start_wandb"),
+    *(
+        "Run",
+        "FREE_FLAGS",
+        "identify",
+        "agent_file",
+        "load_start",
+        "flags_of_start",
+        "flags_of_run",
+        "respelled",
+        "start_wandb",
+    ),
 )
 ALIKE_IN_READERS = ("Encoder", "Profiles", "RelativeHead", "Controller", "Agent", "Graph", "build", "rebuild")
 # The flags whose defaults and help are tuned for each game.

@@ -92,6 +92,11 @@ class AnyBackground:
         return frames.round().clip(0, 255).astype(np.uint8)
 
 
+def variance_of(rows: Tensor) -> Tensor:
+    """Each value's, over the rows. One pair has none, so that of all its values stands in."""
+    return rows.var(0) if len(rows) > 1 else rows.var().expand_as(rows[0])
+
+
 def train_encoder(student: Player, teacher: Player, new: Any, old: np.ndarray, steps: int) -> None:
     """Teach the student to make of `new[row]` what the teacher makes of `old[row]`."""
     network: Any = student.network
@@ -100,9 +105,9 @@ def train_encoder(student: Player, teacher: Player, new: Any, old: np.ndarray, s
     with torch.no_grad():
         latents = teacher.latents(old)
         outputs = torch.cat([teacher.network.decide(chunk)[0] for chunk in latents.split(256)])
-        latent_variance = latents.var(0).mean() + 1e-12
+        latent_variance = variance_of(latents).mean() + 1e-12
         # Each pixel counts against how much it varies, so a ball in the open court counts as much as a paddle.
-        variances = old_stage(torch.from_numpy(old[:1000])).var(0).mean((0, 1))
+        variances = variance_of(old_stage(torch.from_numpy(old[:1000]))).mean((0, 1))
         variances = variances + 0.2 * variances.mean() + 1e-12
 
     drawn: list[Tensor] = []  # by the front

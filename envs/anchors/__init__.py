@@ -148,6 +148,10 @@ class Anchors:
         return "alone" not in self.notes
 
     @property
+    def is_replayable(self) -> bool:
+        return "actions" in self.arrays
+
+    @property
     def is_recoloured(self) -> bool:
         return self.notes.get("request", {}).get("pairing") == "recolour"
 
@@ -198,7 +202,7 @@ class Anchors:
             cause = f"the {setup.label} frames of {self} have another picture, colour, background or preprocessing"
         else:
             cause = f"{self} has no {setup.label} frames"
-        if "actions" not in self.arrays:
+        if not self.is_replayable:
             raise Refusal(f"{cause}. {start_again}")
         raise Refusal(f"{cause}. Run: {collect} --add {wanted} --out {shlex.quote(str(self))}")
 
@@ -215,7 +219,7 @@ class Anchors:
         has_its_code = stored.code == env_code(view)
         if has_its_code and not view.suite.lives_apart:  # all that our own games depend on is in their code
             return True
-        if "actions" not in self.arrays or self.is_recoloured:
+        if not self.is_replayable or self.is_recoloured:
             return has_its_code or not (stored.code and view.suite.lives_apart)
         take, rows = self.replayable().sample()
         first, second = visit(view.under(task=take.task), partial(replay_twice, take))
@@ -282,7 +286,7 @@ class Anchors:
         return frames
 
     def replayable(self) -> Recording:
-        if "actions" not in self.arrays:
+        if not self.is_replayable:
             raise Refusal(f"{self} holds no pairs from a replay, so no view can be added: collect a new set")
         if not self.recording:
             self.recording = Recording.from_arrays({name: self.array(name) for name in RECORDING})

@@ -40,6 +40,8 @@ def pictures_of(files: list[Path]) -> Iterator[np.ndarray]:
 
 def paired_pictures(first: str, second: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     ours, theirs = (sorted(picture_files(side), key=natural_key) for side in (first, second))
+    if ours[0].samefile(theirs[0]):
+        raise Refusal(f"both sides of the pairs are {first}: name one look's pictures, and then the other's")
     our_names, their_names = ({file.stem.lower() for file in files} for files in (ours, theirs))
     if our_names & their_names and our_names != their_names:
         lone = min(our_names ^ their_names)

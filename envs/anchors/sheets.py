@@ -16,6 +16,7 @@ SIDE = 120
 def strip(frames: np.ndarray, label: str) -> np.ndarray:
     frames = np.broadcast_to(frames, (*frames.shape[:-1], 3))  # grey ones too
     row = np.hstack([cv2.resize(frame, (SIDE, SIDE), interpolation=cv2.INTER_NEAREST_EXACT) for frame in frames])
+    row[:, SIDE - 1 :: SIDE] = 0  # or frames on a flat background would run together
     row = np.pad(row, ((22, 0), (0, 0), (0, 0)))
     return cv2.putText(row, ascii(label)[1:-1], (4, 16), cv2.FONT_HERSHEY_SIMPLEX, 0.5, (255, 255, 255))
 

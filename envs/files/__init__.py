@@ -141,8 +141,10 @@ def portable(value: Any) -> Any:
     """A flag's value as files record it: a path loses the names of the current folder and the home directory."""
     if isinstance(value, list):
         return [portable(item) for item in value]
-    if not isinstance(value, str) or not os.path.isabs(value):
+    if not isinstance(value, str):
         return value
+    if not os.path.isabs(value):
+        return value.removesuffix("/")  # which the shell adds to a folder's name
     if Path(value).is_relative_to(Path.cwd()):
         return str(Path(value).relative_to(Path.cwd()))
     if Path(value).is_relative_to(Path.home()):

@@ -25,7 +25,7 @@ class Finished(NamedTuple):
     result: Any
 
 
-class Share:
+class Lanes:
     """The lanes that one process plays. A lane keeps its environment from one job to the next."""
 
     def __init__(self, setup: Setup) -> None:
@@ -95,7 +95,7 @@ def side_by_side(
 
     if num_shares > 1 and not apart:
         setup.make().close()  # so that a background is decoded once for all
-    with open_homes([partial(Share, setup)] * num_shares, 0 if apart else 1, num_workers) as workers:
+    with open_homes([partial(Lanes, setup)] * num_shares, 0 if apart else 1, num_workers) as workers:
         for first in range(0, num_teams * LANES, LANES):
             send_out(range(first, first + LANES), {})
         while playing:

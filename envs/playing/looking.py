@@ -1,7 +1,9 @@
 """A short play that finds out what an env really shows, and what it really depends on."""
 
+import glob
 import hashlib
 import os
+import re
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -81,12 +83,28 @@ def play_hash(env: Env) -> str:
     return played.hexdigest()
 
 
+def files_like(path: Path) -> list[Path]:
+    """A file that is read in play may be one level of many, of which a short play meets only a few.
+
+    The others are those of its type in its folder. In the current folder, which holds much else, they must also
+    differ from it only in their numbers. So must folders that are numbered.
+    """
+    folder, name = (re.sub(r"\d+", "[0-9]*", glob.escape(part)) for part in (path.parent.name, path.name))
+    if path.parent == Path.cwd():
+        return [file for file in path.parent.glob(name) if file.is_file()]
+    return [file for file in path.parent.parent.glob(f"{folder or '.'}/*{glob.escape(path.suffix)}") if file.is_file()]
+
+
 def survey(env_id: str, env: Env) -> list[Any]:
     """All that an env has shown itself to depend on, in a process where nothing else has run."""
+    num_before_play = len(USES)
     plays = {play_hash(env) for _ in range(2)}
+    levels = {
+        file for path in inputs(list(USES)[num_before_play:]) if path.suffix != ".py" for file in files_like(path)
+    }
     sources = loaded_sources().values()
     code = [source_hash(source.text) for source in sources]
-    data = [file_hash(path) for path in inputs(list(USES)) - {Path(source.path) for source in sources}]
+    data = [file_hash(path) for path in (inputs(list(USES)) | levels) - {Path(source.path) for source in sources}]
 
     packages = sorted({name.partition(".")[0] for name in defining_modules(env_id)})
     versions = [getattr(sys.modules.get(package), "__version__", None) for package in packages]

@@ -16,7 +16,7 @@ from envs.playing.machine import usable_cores
 MakeEnv = Callable[[], gym.Env[np.ndarray, Any]]
 
 
-class Share:
+class Rows:
     """The environments that one process steps. They read and write their rows of a table that all processes map."""
 
     def __init__(self, file: BinaryIO, layout: np.dtype) -> None:
@@ -84,23 +84,23 @@ class VectorEnv:
 
         with shared_file() as file, contextlib.ExitStack() as on_failure:
             file.truncate(layout.itemsize)
-            self.share = Share(file, layout)  # it holds no environment, only this process's view of the table
-            self.workers = open_homes([partial(Share, file, layout)] * self.count, 0 if apart else 1, workers)
+            self.table = Rows(file, layout)  # it holds no environment, only this process's view of the table
+            self.workers = open_homes([partial(Rows, file, layout)] * self.count, 0 if apart else 1, workers)
             on_failure.callback(self.close)
             rows = [range(first, len(seeds), self.count) for first in range(self.count)]
             self.workers.call("add", [(make_env, seeds, some, apart) for some in rows])
             on_failure.pop_all()
-        self.observations = self.share.observations
-        self.last_observations = self.share.last_observations
+        self.observations = self.table.observations
+        self.last_observations = self.table.last_observations
 
     def step(self, actions: np.ndarray) -> np.ndarray:
         """Returns a record for each environment: reward, terminated, truncated, score and length.
 
         The last two come from `RecordEpisodeStatistics`. The length is 0 unless that has just seen an episode end.
         """
-        self.share.actions[:] = actions
+        self.table.actions[:] = actions
         self.workers.call("step", [()] * self.count)
-        return self.share.outcomes.copy()
+        return self.table.outcomes.copy()
 
     def close(self) -> None:
         self.workers.close()
