@@ -75,15 +75,17 @@ few_pairs() {
     done
 }
 
-fine_tuning() {
-    local seed flags=(--total-timesteps 20480 --eval-every 4096 --eval-episodes 16 --visual red)
+fine_tuning() {  # each seed's stitch has the same path, so that its runs are one arm
+    local seed stitch=runs/stitch_16 flags=(--total-timesteps 20480 --eval-every 4096 --eval-episodes 16 --visual red)
     for seed in 1 2 3; do
+        rm -f $stitch/agent.pt
         score --encoders ${cars}_red --controllers ${cars}_green --num-anchors 16 --seed $seed \
-            --first-episode-seed 100000 --episodes 16 --save-agent runs/fine_tuning/stitch_$seed
+            --first-episode-seed 100000 --episodes 16 --save-agent $stitch
         "$python" ppo_carracing.py "${flags[@]}" --seed $seed --run-dir runs/fine_tuning/fresh_$seed
-        "$python" ppo_carracing.py "${flags[@]}" --seed $seed --run-dir runs/fine_tuning/tuned_$seed \
-            --init-from runs/fine_tuning/stitch_$seed
+        "$python" ppo_carracing.py "${flags[@]}" --seed $seed --run-dir runs/fine_tuning/tuned_$seed --init-from $stitch
     done
+    "$python" tools/compare.py runs/fine_tuning --out figures/fine_tuning
+    cp figures/fine_tuning/curves.png docs/img/fine_tuning.png
 }
 
 on_the_road() {
