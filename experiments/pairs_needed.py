@@ -12,7 +12,7 @@ import sys
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean, median_high
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -168,8 +168,8 @@ def draw(found: dict[str, dict[str, list[float]]]) -> Any:
             height = row + (0.15 if kind == "untrained" else -0.15)
             colour = f"C{KINDS.index(kind)}"
             ax.plot([places.min(), places.max()], [height, height], color=colour, marker="|")
-            ax.plot(np.median(places), height, "o", color=colour, label=None if row else f"{kind} encoder")
-    ax.set(xscale="log", xlabel="pairs needed to keep 90% of the score: the median and the range over draws")
+            ax.plot(median_high(places.tolist()), height, "o", color=colour, label=None if row else f"{kind} encoder")
+    ax.set(xscale="log", xlabel="pairs needed to keep 90% of the score: the upper median and the range over draws")
     ax.set_xticks([*BUDGETS, beyond], [*(f"{budget:,}" for budget in BUDGETS), "more"])
     ax.set_yticks(range(len(found)), found)
     ax.minorticks_off()
@@ -188,7 +188,7 @@ def experiment(args: Args) -> None:
         raise Refusal(f"there is no finished search in {args.table}: leave out --plot-only")
     for label, by_kind in found.items():
         for kind, budgets in by_kind.items():
-            print(f"{label}, {kind}: {median(budgets):,g}, of {', '.join(f'{one:,g}' for one in sorted(budgets))}")
+            print(f"{label}, {kind}: {median_high(budgets):,g}, of {', '.join(f'{one:,g}' for one in sorted(budgets))}")
     write_outputs({args.figure: plots.picture(draw(found), dpi=100)})
     print(f"Wrote {args.figure}")
 
