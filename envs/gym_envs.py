@@ -73,9 +73,8 @@ class Pixels(gym.Wrapper[np.ndarray, Any, Any, Any]):
 
     def look(self, observation: Any) -> list[np.ndarray]:
         """The env's frames, of which there are several if it stacks its own."""
-        pictures = self.reader.read(observation)
-        self.picture = pictures[-1]
-        return [shrink(picture, self.size) for picture in pictures[-self.frame_stack :]]
+        self.pictures = self.reader.read(observation)[-self.frame_stack :]
+        return [shrink(picture, self.size) for picture in self.pictures]
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         observation, _ = self.env.reset(seed=seed, options=options)
@@ -105,11 +104,14 @@ class Pixels(gym.Wrapper[np.ndarray, Any, Any, Any]):
         if self.blank_steps >= (MAX_BLANK_EPISODE_STEPS if was_all_blank else MAX_BLANK_STEPS):
             raise self.reader.blankness(self.blank_steps)
 
-    def render(self) -> Any:
-        """The picture that the newest frame was made from, at one height for every look."""
-        height, width = self.picture.shape[:2]
+    def screens(self) -> list[np.ndarray]:
+        """The pictures that the newest frames were made from, at one height for every look."""
+        height, width = self.pictures.shape[1:3]
         shape = (max(1, width * VIDEO_HEIGHT // height), VIDEO_HEIGHT)
-        return cv2.resize(self.picture, shape, interpolation=cv2.INTER_AREA)
+        return [cv2.resize(picture, shape, interpolation=cv2.INTER_AREA) for picture in self.pictures]
+
+    def render(self) -> Any:
+        return self.screens()[-1]
 
 
 def takes_rgb_array(creator: Callable[..., Any]) -> bool:

@@ -5,12 +5,16 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+import cv2
+import numpy as np
+
+from envs import changes
 from envs.atari import Camera, short_name
 from envs.atari.backgrounds import OWN_BACKGROUNDS, picture_id
 from envs.atari.shrinker import Grey
-from envs.changes import CHANGES, Changed, Greyed
 from envs.files import from_hint, to_hint
 from envs.files.fingerprints import fingerprint, source_hash
+from envs.gym_envs import shrink
 from envs.gym_ids import register, registration
 from envs.names import Refusal, hex_colour, plain_name
 from envs.suites import ATARI, GYM, Env, Suite, find_suite
@@ -24,15 +28,7 @@ LIMITS = {
 }
 PREPROCESSING = ("size", "frame_skip", "frame_stack", "crop", "max_pool", "grey")
 # What only schedules or films episodes is left out, since it changes no result.
-COMMON_SOURCES = ("changes.py", "setups.py", "playing/actions.py", "playing/episodes.py")
-
-
-def split_visual(visual: str) -> tuple[str, str]:
-    """A visual's look and its change of picture, either of which may be empty: `red+dimmed` is `red` and `dimmed`."""
-    look, _, last = visual.rpartition("+")
-    if plain_name(last) in CHANGES:
-        return look, plain_name(last)
-    return visual, ""
+COMMON_SOURCES = ("changes.py", "lenses.py", "setups.py", "playing/actions.py", "playing/episodes.py")
 
 
 def flag(name: str) -> str:
@@ -71,11 +67,15 @@ class Setup:
                 raise Refusal(f"{flag(name)} is {getattr(self, name)}: use {low} to {high}")
 
     def spell_visual(self) -> None:
-        look, self.change = split_visual(self.visual)
+        look, self.change = changes.split_visual(self.visual)
         if self.change and not look:
             look = self.suite.default_visual
         # A stored path may lead nowhere until the game is made, so that an agent outlives its pictures.
-        self.look = os.path.realpath(look) if os.path.isabs(look) and self.is_atari else self.suite.visual_name(look)
+        is_stored_path = os.path.isabs(look) and self.is_atari
+        try:
+            self.look = os.path.realpath(look) if is_stored_path else self.suite.visual_name(look)
+        except Refusal as refusal:
+            raise Refusal(f"{refusal}{changes.hint(look)}") from None
         if not os.path.isabs(self.look):
             self.picture = None
         elif self.picture is None and os.path.exists(self.look):
@@ -137,6 +137,11 @@ class Setup:
     def unchanged(self) -> Self:
         """Without its change of picture."""
         return replace(self, visual=self.look)
+
+    @property
+    def needs_screen(self) -> bool:
+        """Whether its changes of picture come before the frame is shrunk."""
+        return changes.needs_screen(self.change)
 
     @property
     def is_atari(self) -> bool:
@@ -234,11 +239,29 @@ class Setup:
         if self.change and "grey" in settings:
             settings["grey"] = False  # a change needs the colours
         env = self.suite.make(self.env_id, **settings)
-        if self.change:
-            env = Changed(env, self.change)
+        if self.needs_screen:
+            env = changes.Viewed(env, replace(self, grey=False).viewer())
+        elif self.change:
+            env = changes.Changed(env, self.change)
         if self.grey and not settings.get("grey"):
-            env = Greyed(env)
+            env = changes.Greyed(env)
         return env
+
+    def as_frame(self, picture: np.ndarray) -> np.ndarray:
+        """A picture of the whole screen, cropped and shrunk as the agent's frames are."""
+        if self.crop and picture.shape[:2] != (self.size, self.size):
+            top, bottom = self.suite.playfield(self.env_id)
+            picture = picture[round(top * len(picture)) : round(bottom * len(picture))]
+        frame = shrink(picture, self.size)
+        return cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)[..., None] if self.grey else frame
+
+    def viewer(self) -> changes.Viewer:
+        return changes.Viewer(self.change, self.as_frame, self.frame_stack)
+
+    def can_follow(self, other: "Setup") -> bool:
+        """Whether its viewer can take this view from the other's env, with no replay."""
+        shared = ("look", "background", "max_pool", "pixels", "frame_stack")
+        return self.needs_screen and all(getattr(self, name) == getattr(other, name) for name in shared)
 
     def add_camera_to(self, env: Env) -> Camera | None:
         """Have an env of this game show this view beside its own, if it can. Only a replay gives the others."""

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from envs import atari, carracing, changes, gym_envs, gym_ids
+from envs import atari, carracing, changes, gym_envs, gym_ids, lenses
 from envs.atari import backgrounds
 from envs.keywords import keywords_name
 from envs.names import Refusal, plain_name
@@ -141,7 +141,7 @@ GYM = Suite(
 def tables() -> list[dict[str, Any]]:
     """What a script may edit or fill as it runs. Another process must be given these, or it would play otherwise."""
     for_atari: list[dict[str, Any]] = [backgrounds.COLOURS, backgrounds.OWN_BACKGROUNDS, backgrounds.DECODED]
-    return [carracing.TASKS, carracing.COLOURS, changes.CHANGES, atari.PLAYFIELDS, *for_atari]
+    return [carracing.TASKS, carracing.COLOURS, changes.CHANGES, lenses.LENSES, atari.PLAYFIELDS, *for_atari]
 
 
 def find_suite(env_id: str) -> tuple[Suite, str]:

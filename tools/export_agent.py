@@ -132,7 +132,9 @@ def preprocessing(setup: envs.Setup, env: envs.Env) -> dict[str, Any]:
         "order": "resize",
     }
     about |= env.metadata.get("preprocessing", {})
-    if setup.change:
+    if setup.needs_screen:
+        about["order"] = f"{setup.change}, {about['order']}"
+    elif setup.change:
         about["order"] += f", {setup.change}"
     if setup.grey and "grey" not in about["order"]:
         about["order"] += ", grey"

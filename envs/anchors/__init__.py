@@ -278,7 +278,7 @@ class Anchors:
         self.keep(view, frames)
 
     def repainted(self, view: Setup, repaint: Any) -> np.ndarray:
-        if view.preprocessing != self.setup.preprocessing or self.setup.change:
+        if view.preprocessing != self.setup.preprocessing or self.setup.change or view.needs_screen:
             raise Refusal(f"{view.label} is more than another ground for {self.setup.label}: use --pairing replay")
         frames = self.frames(self.setup).copy()
         for chunk in np.array_split(frames, len(frames) // 64 + 1):

@@ -49,7 +49,9 @@ def drive_lane(setup: Setup, style: str, stint: Stint, env: Env) -> Turns[tuple[
     rng = np.random.default_rng(stint.seed)
     wanted = {view.view_key: view for view in stint.views}
     own_key = drawable(setup).view_key
-    cameras = {key: camera for key, view in wanted.items() if key != own_key and (camera := view.add_camera_to(env))}
+    others = {key: view for key, view in wanted.items() if key != own_key}
+    cameras = {key: camera for key, view in others.items() if (camera := view.add_camera_to(env))}
+    viewers = {key: view.viewer() for key, view in others.items() if view.can_follow(setup)}
 
     def act(outputs: np.ndarray, speed: float) -> Action:
         if style == "random" or rng.random() < stint.random_actions:
@@ -67,12 +69,16 @@ def drive_lane(setup: Setup, style: str, stint: Stint, env: Env) -> Turns[tuple[
             takes.append(take)
             speed = rng.uniform(50, 120)  # of the scripted driver
             observation, _ = env.reset(seed=take.seed)
+            for viewer in viewers.values():
+                viewer.start(env, take.seed)
         outputs = yield finish(observation, setup)
         action = act(outputs, speed)
         observation, reward, terminated, truncated, _ = env.step(action)
         is_over = terminated or truncated
+        for viewer in viewers.values():
+            viewer.follow(env)
         if step in stint.kept:
-            seen = {key: camera.observation for key, camera in cameras.items()}
+            seen = {key: camera.observation for key, camera in (cameras | viewers).items()}
             if own_key in wanted:
                 seen[own_key] = observation
             take.drawn[len(take.actions)] = {key: pack(frames) for key, frames in seen.items()}

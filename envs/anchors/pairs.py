@@ -5,27 +5,16 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from envs.anchors import Anchors, stand_in_episodes
 from envs.anchors.recordings import check_room
 from envs.atari.pictures import picture_files, read_frames
-from envs.gym_envs import shrink
 from envs.names import Refusal
 from envs.playing.looking import look
 from envs.setups import Setup
 
 CLEAR_GAP = 10  # levels, between two mean colours
-
-
-def as_frame(picture: np.ndarray, setup: Setup) -> np.ndarray:
-    """A picture of the whole screen, cropped and shrunk as the agent's frames are."""
-    if setup.crop and picture.shape[:2] != (setup.size, setup.size):
-        top, bottom = setup.suite.playfield(setup.env_id)
-        picture = picture[round(top * len(picture)) : round(bottom * len(picture))]
-    frame = shrink(picture, setup.size)
-    return cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)[..., None] if setup.grey else frame
 
 
 def natural_key(path: Path) -> list[tuple[str, int]]:
@@ -69,7 +58,7 @@ def read_pairs(first: str, second: str, first_views: Sequence[Setup], second_vie
     for one, other in paired_pictures(first, second):
         for view, picture, kept in zip(views, [*[one] * len(first_views), other], frames, strict=True):
             check_room(len(kept) + 1, view)
-            kept.append(as_frame(picture, view))
+            kept.append(view.as_frame(picture))
     observations = [(view, as_observations(kept, view)) for view, kept in zip(views, frames, strict=True)]
     return Anchors.from_frames(observations, stand_in_episodes(len(frames[0])))
 

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from tqdm import tqdm
 
-from envs.changes import CHANGES
+from envs.changes import recoloured
 from envs.files import MAX_FILE_BYTES
 from envs.names import Refusal, command
 from envs.playing.actions import Action
@@ -57,12 +57,12 @@ def check_room(count: int, setup: Setup) -> None:
 
 
 def drawable(setup: Setup) -> Setup:
-    """The view to draw, so that `finish` can make the setup's own from it. A grey view has no colours to change."""
-    return setup if setup.grey else setup.unchanged
+    """The view to draw, so that `finish` can make the setup's own from it. Only colours can be changed afterwards."""
+    return setup if setup.grey or setup.needs_screen else setup.unchanged
 
 
 def finish(frames: np.ndarray, setup: Setup) -> np.ndarray:
-    return CHANGES[setup.change](frames) if setup.change and not setup.grey else frames
+    return recoloured(frames, setup.change) if setup.change and drawable(setup) is not setup else frames
 
 
 class Replay(NamedTuple):

@@ -94,7 +94,13 @@ class Camera:
             "order": f"max_pool over an action's last two screens, crop to rows, {shrinking}",
         }
 
+    def picture(self) -> np.ndarray:
+        """The screen that the newest frame was made from. To draw it again would draw other noise."""
+        last = self.screen.render() if self.shrinker.in_bands else self.screen.shown
+        return last if self.before is None else np.maximum(self.before, last)
+
     def start(self) -> None:
+        self.before: np.ndarray | None = None
         self.stack = [self.shrinker.look()] * self.frame_stack
 
     def before_last_frame(self) -> None:
@@ -102,7 +108,7 @@ class Camera:
             self.before = self.screen.render()
 
     def after_last_frame(self) -> None:
-        if self.max_pool:
+        if self.before is not None:
             frame = self.shrinker.shrink(np.maximum(self.before, self.screen.render()))
         else:
             frame = self.shrinker.look()
@@ -155,6 +161,7 @@ class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.RecordC
         self.hold(ale_py.Action.NOOP, self.np_random.integers(self.noop_max + 1))
         self.unpaid = self.serve()  # a reset has no reward, so the first step pays it
         self.lives = self.ale.lives()
+        self.before_serve: list[np.ndarray] = []
         for camera in self.cameras:
             camera.start()
         return self.cameras[0].observation, {}
@@ -173,9 +180,14 @@ class AtariGame(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.RecordC
         truncated = self.ale.game_truncated()
         life_lost = self.ale.lives() < self.lives and not terminated
         self.lives = self.ale.lives()
+        self.before_serve = []
         if life_lost:
+            self.before_serve = self.screens()
             reward += self.serve()
         return self.cameras[0].observation, reward, terminated, truncated, {"life_lost": life_lost}
+
+    def screens(self) -> list[np.ndarray]:
+        return self.before_serve or [self.cameras[0].picture()]
 
     def hold(self, button: ale_py.Action, frames: Any) -> float:
         return float(sum([self.ale.act(button) for _ in range(frames)]))

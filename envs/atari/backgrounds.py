@@ -210,7 +210,16 @@ class NaturalBackground(gym.ObservationWrapper[np.ndarray, Any, np.ndarray], gym
         return self.render()
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
+        self.shown = observation
+        if not self.keys:
+            return observation
         frame = self.ale.getEpisodeFrameNumber()
+        if self.clips:
+            picture = self.clip[(self.start + frame) % len(self.clip)]
+        else:
+            picture = np.frombuffer(self.rng.bytes(observation.size), np.uint8).reshape(observation.shape)
+        if picture.shape != observation.shape:  # a few games have taller screens
+            picture = cv2.resize(picture, observation.shape[1::-1])
         for key in self.keys if frame < 4 else self.keys[:1]:
             screen = self.ale.getScreen()  # palette indices, which are far quicker to compare than colours
             if key not in self.indices:
@@ -218,12 +227,6 @@ class NaturalBackground(gym.ObservationWrapper[np.ndarray, Any, np.ndarray], gym
                 if not len(found):
                     continue
                 self.indices[key] = found[0]
-            if self.clips:
-                picture = self.clip[(self.start + frame) % len(self.clip)]
-            else:
-                picture = np.frombuffer(self.rng.bytes(observation.size), np.uint8).reshape(observation.shape)
-            if picture.shape != observation.shape:  # a few games have taller screens
-                picture = cv2.resize(picture, observation.shape[1::-1])
             cv2.copyTo(picture, (screen == self.indices[key]).view(np.uint8), observation)
         return observation
 

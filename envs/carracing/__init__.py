@@ -14,6 +14,7 @@ from envs.names import Colour, Refusal, hex_colour, plain_name
 
 ENV_ID = "CarRacing-v3"
 NEAR_ZOOM, FAR_ZOOM = 2.7, 1.0
+SCREEN_SIZE = 192
 
 # name: (background, grass patches)
 COLOURS: dict[str, tuple[Colour, Colour]] = {
@@ -106,7 +107,7 @@ class CarRacing(gym.Env[np.ndarray, Any], gym.utils.EzPickle):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": FPS}  # noqa: RUF012
     race: Race | StockRace
-    video_size = 192  # of `render()`
+    video_size = SCREEN_SIZE  # of `render()`
 
     def __init__(
         self,
@@ -165,6 +166,9 @@ class CarRacing(gym.Env[np.ndarray, Any], gym.utils.EzPickle):
 
     def render(self) -> Any:
         return self.draw(self.video_size)
+
+    def screens(self) -> list[np.ndarray]:
+        return [self.draw(max(SCREEN_SIZE, self.size))]
 
     def draw(self, size: int) -> np.ndarray:
         if isinstance(self.race, StockRace):

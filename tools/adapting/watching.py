@@ -8,7 +8,6 @@ from tqdm import tqdm, trange
 
 import envs
 from envs import Refusal
-from envs.anchors.pairs import as_frame
 from envs.atari.pictures import read_frames
 
 RANDOM_FRAMES = 3000  # of each look
@@ -47,7 +46,7 @@ def recorded_frames(path: str | Path, setup: envs.Setup) -> np.ndarray:
     every = 1
     for index, picture in enumerate(tqdm(read_frames(path), desc="reading", unit="frame", delay=1)):
         if index % every == 0:
-            frames.append(as_frame(picture, setup))
+            frames.append(setup.as_frame(picture))
         if len(frames) > MAX_RECORDED:
             frames = frames[::2]
             every *= 2
