@@ -78,6 +78,8 @@ class Args:
     """frames in an observation"""
     pixels: Literal["auto", "rgba", "frames", "render"] | None = None
     """Gymnasium envs: how to read the picture, as for ppo_gym.py"""
+    observe: list[str] = field(default_factory=list)
+    """Gymnasium envs: the keys of the picture and of the state, as for ppo_gym.py"""
     crop: bool | None = None
     """Atari: show only the playfield"""
     max_pool: bool | None = None
@@ -207,17 +209,42 @@ class RelativeHead(nn.Module):
             kept.resize_as_(value).copy_(value)
 
 
-class Controller(nn.Module):
-    """What the head gives, to action logits (batch, actions) and values (batch,)."""
+class Scaler(nn.Module):
+    """Standardises each number of the state, by the mean and variance of all that training has met."""
 
-    def __init__(self, layers: nn.Sequential, actor: nn.Module, critic: nn.Module) -> None:
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self.count = nn.Buffer(torch.tensor(0))
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.variance = nn.Buffer(torch.ones(size))
+
+    def forward(self, states: Tensor) -> Tensor:
+        return ((states - self.mean) / (self.variance + 1e-12).sqrt()).clamp(-5, 5)
+
+
+class Controller(nn.Module):
+    """What the head gives, and any state, to action logits (batch, actions) and values (batch,)."""
+
+    def __init__(
+        self,
+        layers: nn.Sequential,
+        actor: nn.Module,
+        critic: nn.Module,
+        state_layers: nn.Sequential | None = None,
+        mixer: nn.Sequential | None = None,
+    ) -> None:
         super().__init__()
         self.layers = layers
         self.actor = actor
         self.critic = critic
+        self.state_layers = state_layers
+        self.mixer = mixer
 
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, features: Tensor, states: Tensor | None = None) -> tuple[Tensor, Tensor]:
         hidden = self.layers(features.flatten(1))
+        if self.state_layers and self.mixer:
+            hidden = self.mixer(torch.cat([hidden, self.state_layers(states)], dim=1))
         return self.actor(hidden), self.critic(hidden).squeeze(-1)
 
 
@@ -239,15 +266,20 @@ class Agent(nn.Module):
         latents = self.encoder(observations)
         return across(self.bridge, latents[:, None] if latents.ndim == 2 else latents)  # as ppo_gym.py's gives them
 
-    def decide(self, latents: Tensor) -> tuple[Tensor, Tensor]:
+    def decide(self, latents: Tensor, states: Tensor | np.ndarray | None = None) -> tuple[Tensor, Tensor]:
+        """`states` is (batch, numbers). A controller that takes none may be given rows of no numbers."""
+        if states is not None and states.shape[1]:
+            return self.controller(self.head(latents), torch.as_tensor(states, device=latents.device))
+        if getattr(self.controller, "state_layers", None):
+            raise Refusal("this agent takes a state beside its frames: give both, as its env does")
         return self.controller(self.head(latents))
 
-    def forward(self, observations: Tensor) -> tuple[Tensor, Tensor]:
-        return self.decide(self.encode(observations))
+    def forward(self, observations: Tensor, states: Tensor | np.ndarray | None = None) -> tuple[Tensor, Tensor]:
+        return self.decide(self.encode(observations), states)
 
     @torch.no_grad()
-    def policy(self, observations: np.ndarray) -> np.ndarray:
-        logits, _ = self(torch.as_tensor(observations, device=self.device))
+    def policy(self, observations: np.ndarray, states: np.ndarray | None = None) -> np.ndarray:
+        logits, _ = self(torch.as_tensor(observations, device=self.device), states)
         return logits.cpu().numpy()
 
 
@@ -275,9 +307,15 @@ def choose_game(args: Args, agents: list[Trained]) -> envs.Setup:
     if args.preset:
         game = game.under(**envs.Setup.from_preset(game.env_id, args.preset).preprocessing)
     given = values_of(args, GAME_FLAGS + VIEW_FLAGS)
+    if args.observe or not agents:
+        given |= observed(args, game.under(**given))
     if not agents:
         game = game.under(**envs.own_stack(game.under(*args.visuals[:1], **given)))
     return game.under(**given)
+
+
+def observed(args: Args, game: envs.Setup) -> dict[str, Any]:
+    return envs.observing(game.under(*args.visuals[:1]), args.observe or None).settings
 
 
 def check_agent(agent: Trained, game: envs.Setup) -> None:
@@ -293,6 +331,8 @@ def choose_views(args: Args, game: envs.Setup, drivers: list[Trained], encoders:
         views += [game.seen_as(agent.setup) for agent in drivers + encoders]
     elif not views:
         changes = game.preprocessing if args.preset else values_of(args, VIEW_FLAGS)
+        if args.observe:
+            changes |= {"pixels": game.pixels, "camera": game.camera}
         views = [game.seen_as(agent.setup).under(**changes) for agent in drivers] or [game]
     for view in views:
         envs.look(view)  # whatever cannot be drawn or seen is refused before any driving
@@ -306,7 +346,7 @@ def as_driver(driver: Trained | str, game: envs.Setup) -> envs.Driver:
         return envs.Driver(game, driver)
     if "script" not in driver.file["controller"]:
         raise Refusal(f"{driver.name} is only an encoder: name it after --encoders")
-    setup = game.seen_as(driver.setup).under(task=driver.setup.task)
+    setup = game.seen_as(driver.setup).under(task=driver.setup.task, state=driver.setup.state)
     return envs.Driver(setup, driver.network.policy, sampled=not driver.file["controller"].get("greedy"))
 
 
@@ -359,7 +399,7 @@ def new_set(args: Args, path: Path, named: list[Trained | str], encoders: list[T
     with files.lock(path):
         files.remove_partials(path)
         stored = envs.Anchors.read(path) if path.exists() else None
-        if stored and (stored.notes.get("request") != request or stored.setup.seen_as(game) != game):
+        if stored and (stored.notes.get("request") != request or stored.setup.seen_as(game) != game.stateless):
             raise another_set
         if args.pairing == "none":
             anchors = collect_solos(args, drivers, notes)
@@ -372,6 +412,9 @@ def new_set(args: Args, path: Path, named: list[Trained | str], encoders: list[T
                 anchors = stored
             for view in views:
                 anchors.draw(view, args.num_workers)
+            if game.state:
+                with contextlib.suppress(Refusal):  # another driver's task may lack it, and a stitch then says so
+                    anchors.keep_states(game, anchors.replayable().states(game, args.num_workers))
         anchors.write(path)
     return anchors
 
@@ -382,6 +425,8 @@ def add_views(args: Args, path: Path, encoders: list[Trained]) -> envs.Anchors:
         files.remove_partials(path)
         anchors = envs.Anchors.read(path)
         game = anchors.setup.under(**values_of(args, VIEW_FLAGS))
+        if args.observe:
+            game = game.under(**observed(args, game))
         for agent in encoders:
             check_agent(agent, game)
         views = choose_views(args, game, [], encoders)
@@ -416,7 +461,7 @@ def experiment(args: Args) -> None:
 
 # ==== Plumbing: files and the command line. ====
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BUILT_IN = ("scripted", "random")
 
 
@@ -513,7 +558,7 @@ def load_script(name: str | os.PathLike[str]) -> ModuleType:
 
 
 def build(layer: dict[str, Any]) -> Any:
-    """The layer that a file describes. Besides Graph and Profiles, it can name only torch's own."""
+    """The layer that a file describes. Besides Graph, Profiles and Scaler, it can name only torch's own."""
     name = layer["type"]
     if name == "Sequential":
         return nn.Sequential(OrderedDict((key, build(part)) for key, part in layer["layers"].items()))
@@ -521,6 +566,8 @@ def build(layer: dict[str, Any]) -> Any:
         return Graph(**layer["options"])
     if name == "Profiles":
         return Profiles()
+    if name == "Scaler":
+        return Scaler(**layer["options"])
     kind: Any = getattr(nn, name, None)
     is_torchs = isinstance(kind, type) and issubclass(kind, nn.Module) and "nn.modules." in kind.__module__
     if not is_torchs or "device" in layer["options"]:
@@ -564,8 +611,9 @@ def rebuild(file: dict[str, Any], encoder_script: ModuleType | None, controller_
         head, controller = whole.head, whole.controller
     else:
         head = RelativeHead(1, 1) if file["anchors"] else nn.Identity()
+        names = [name for name in ("layers", "actor", "critic", "state_layers", "mixer") if name in file["controller"]]
         with torch.device("meta"):
-            controller = Controller(*(build(file["controller"][name]) for name in ("layers", "actor", "critic")))
+            controller = Controller(**{name: build(file["controller"][name]) for name in names})
     if file["anchors"]:
         head.decorrelate = file["anchors"]["decorrelate"]
         head.anchors = file["weights"]["head.anchors"]  # after `relative`, these are as wide as another encoder
@@ -575,7 +623,7 @@ def rebuild(file: dict[str, Any], encoder_script: ModuleType | None, controller_
     parts = tuple(f"{name}." for name, _ in agent.named_children())  # an auxiliary head plays no part
     agent.load_state_dict({name: one for name, one in file["weights"].items() if name.startswith(parts)}, assign=True)
     with torch.no_grad():
-        logits, _ = agent.eval()(file["probe"]["observations"])
+        logits, _ = agent.eval()(file["probe"]["observations"], file["probe"].get("state"))
     if not (logits - expected).abs().max() <= 1e-3 * expected.abs().max():
         raise ValueError("it does not act as it did when it was saved")
     return agent

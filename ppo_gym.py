@@ -3,6 +3,7 @@
     python ppo_gym.py --env-id examples.catch:Catch-v0 --visual theme=night --task speed=2 --run-dir runs/night
     python ppo_gym.py --env-id minigrid:MiniGrid-LavaGapS7-v0 --visual inverted --frame-stack 1
     python ppo_gym.py --env-id Pendulum-v1 --frame-skip 2 --track
+    python ppo_gym.py --env-id my_game:Reach-v0 --observe camera goal
 
 To resume a run, give the same command again, or --resume with its folder.
 """
@@ -22,7 +23,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
@@ -61,6 +62,16 @@ class Args:
     """frames in an observation; one is enough if a still shows all that matters. An env's own stack sets it"""
     pixels: Literal["auto", "rgba", "frames", "render"] = "auto"
     """how to read the picture: its channels as RGBA, each channel as a frame, or render() in its place"""
+    observe: list[str] | None = None
+    """keys of a Dict: a picture, and numbers for the controller; by default its picture and all its numbers"""
+
+    # No flags, but what the env turns out to have. They are stored, so that `make_agent` needs no env.
+    camera: tyro.conf.Suppress[str] = ""
+    """the picture's key, unless it is the usual one"""
+    state: tyro.conf.Suppress[dict[str, int]] = field(default_factory=dict)
+    """the other keys that are observed, and how many numbers each has"""
+    pad: tyro.conf.Suppress[list[int]] = field(default_factory=list)
+    """for MultiBinary or MultiDiscrete actions, how many positions each button has"""
 
     # The agent
     head: Literal["absolute", "relative"] = "absolute"
@@ -155,6 +166,8 @@ def make_setup(args: Args) -> envs.Setup:
         frame_skip=args.frame_skip,
         frame_stack=args.frame_stack,
         pixels=args.pixels,
+        camera=args.camera,
+        state=args.state,
     )
 
 
@@ -232,17 +245,49 @@ class RelativeHead(nn.Module):
             kept.resize_as_(value).copy_(value)
 
 
-class Controller(nn.Module):
-    """What the head gives, to action logits (batch, actions) and values (batch,)."""
+class Scaler(nn.Module):
+    """Standardises each number of the state, by the mean and variance of all that training has met."""
 
-    def __init__(self, layers: nn.Sequential, actor: nn.Module, critic: nn.Module) -> None:
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self.count = nn.Buffer(torch.tensor(0))
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.variance = nn.Buffer(torch.ones(size))
+
+    def forward(self, states: Tensor) -> Tensor:
+        return ((states - self.mean) / (self.variance + 1e-12).sqrt()).clamp(-5, 5)
+
+    def meet(self, states: Tensor) -> None:
+        variance, mean = torch.var_mean(states, 0, correction=0)
+        self.count.add_(len(states))
+        share = len(states) / self.count
+        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
+        self.mean.lerp_(mean, share)
+
+
+class Controller(nn.Module):
+    """What the head gives, and any state, to action logits (batch, actions) and values (batch,)."""
+
+    def __init__(
+        self,
+        layers: nn.Sequential,
+        actor: nn.Module,
+        critic: nn.Module,
+        state_layers: nn.Sequential | None = None,
+        mixer: nn.Sequential | None = None,
+    ) -> None:
         super().__init__()
         self.layers = layers
         self.actor = actor
         self.critic = critic
+        self.state_layers = state_layers
+        self.mixer = mixer
 
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, features: Tensor, states: Tensor | None = None) -> tuple[Tensor, Tensor]:
         hidden = self.layers(features.flatten(1))
+        if self.state_layers and self.mixer:
+            hidden = self.mixer(torch.cat([hidden, self.state_layers(states)], dim=1))
         return self.actor(hidden), self.critic(hidden).squeeze(-1)
 
 
@@ -257,12 +302,13 @@ class Agent(nn.Module):
     def device(self) -> torch.device:
         return self.encoder.centre.device
 
-    def forward(self, observations: Tensor) -> tuple[Tensor, Tensor]:
-        return self.controller(self.head(self.encoder(observations)))
+    def forward(self, observations: Tensor, states: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return self.controller(self.head(self.encoder(observations)), states)
 
     @torch.no_grad()
-    def policy(self, observations: np.ndarray) -> np.ndarray:
-        logits, _ = self(torch.as_tensor(observations, device=self.device))
+    def policy(self, *inputs: np.ndarray) -> np.ndarray:
+        """From a batch of frames, and then of states if it takes any."""
+        logits, _ = self(*(torch.as_tensor(batch, device=self.device) for batch in inputs))
         return logits.cpu().numpy()
 
 
@@ -282,6 +328,23 @@ def make_encoder(args: Args) -> Encoder:
     return Encoder(layers, centre=[128.0] * 3, scale=64.0)
 
 
+def make_actor(args: Args, hidden: int, num_outputs: int) -> nn.Module:
+    """Its first policy is almost uniform. On a pad, a combination's logit is the sum of its buttons' own."""
+    if not args.pad:
+        return orthogonal(nn.Linear(hidden, num_outputs), gain=0.01)
+    combine = nn.Linear(sum(args.pad), num_outputs, bias=False).requires_grad_(False)
+    combine.weight.copy_(torch.from_numpy(envs.Pad(args.pad).one_hots))
+    return nn.Sequential(orthogonal(nn.Linear(hidden, sum(args.pad)), gain=0.01), combine)
+
+
+def make_state_layers(size: int, hidden: int) -> tuple[nn.Sequential, nn.Sequential]:
+    """The state is widened before it is mixed with the picture's features, or they would drown a few numbers."""
+    width = 128
+    layers = nn.Sequential(Scaler(size), orthogonal(nn.Linear(size, width), gain=(width / size) ** 0.5), nn.ReLU())
+    mixer = nn.Sequential(orthogonal(nn.Linear(hidden + width, hidden)), nn.ReLU())
+    return layers, mixer
+
+
 def make_agent(args: Args, num_outputs: int) -> Agent:
     """The actor gives a logit for each discrete action, or a continuous action's means and then its log deviations."""
     encoder = make_encoder(args).eval()
@@ -292,9 +355,10 @@ def make_agent(args: Args, num_outputs: int) -> Agent:
         width = args.num_anchors
     hidden = 256
     layers = nn.Sequential(nn.LayerNorm(width), nn.ReLU(), orthogonal(nn.Linear(width, hidden)), nn.ReLU())
-    actor = orthogonal(nn.Linear(hidden, num_outputs), gain=0.01)  # so the first policy is almost uniform
+    actor = make_actor(args, hidden, num_outputs)
     critic = orthogonal(nn.Linear(hidden, 1), gain=0.0)  # so there is no noise to chase before the first reward
-    agent = Agent(encoder, head, Controller(layers, actor, critic))
+    for_state = make_state_layers(sum(args.state.values()), hidden) if args.state else ()
+    agent = Agent(encoder, head, Controller(layers, actor, critic, *for_state))
     return agent.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
@@ -327,6 +391,13 @@ def refresh_anchors(agent: Agent, anchors: Tensor | None, momentum: float = 0.0)
         latents = torch.cat([agent.encoder(chunk).flatten(1) for chunk in chunks])
         agent.head.anchors.lerp_(latents, 1 - momentum)
         agent.head.refresh()
+
+
+def refresh_scale(agent: Agent, states: Tensor) -> None:
+    """After an update and not before it, so that PPO learns from the inputs that the agent acted on."""
+    for layer in agent.controller.modules():
+        if isinstance(layer, Scaler):
+            layer.meet(states)
 
 
 class Muon(Optimizer):
@@ -369,6 +440,7 @@ class Rollout(NamedTuple):
     """Each field is (steps, envs, ...)."""
 
     obs: Tensor
+    states: Tensor  # of no numbers, unless the env has some
     actions: Tensor
     logprobs: Tensor
     values: Tensor
@@ -380,6 +452,7 @@ class Batch(NamedTuple):
     """Each field has a row for each step of each env."""
 
     obs: Tensor
+    states: Tensor
     actions: Tensor
     logprobs: Tensor
     values: Tensor
@@ -406,8 +479,8 @@ def logprobs_and_entropy(logits: Tensor, actions: Tensor) -> tuple[Tensor, Tenso
     return logprobs, entropy
 
 
-def act(agent: Agent, obs: Tensor, continuous: bool) -> tuple[Tensor, Tensor, Tensor]:
-    logits, values = agent(obs)
+def act(agent: Agent, obs: Tensor, states: Tensor, continuous: bool) -> tuple[Tensor, Tensor, Tensor]:
+    logits, values = agent(obs, states)
     return sample(logits, continuous), logits, values
 
 
@@ -417,25 +490,28 @@ def rollout(
 ) -> Rollout:
     """Play for as many steps as `obs` has room for."""
     num_steps, num_envs = obs.shape[:2]
+    states = torch.empty(num_steps, *games.states.shape, device=obs.device)
     decisions, outcomes = [], []
-    cut_short = {}  # (step, env): the episode's last observation
+    cut_short = {}  # (step, env): the episode's last observation and state
     for step in range(num_steps):
         obs[step].copy_(torch.from_numpy(games.observations))
-        outputs = fast_act(agent, obs[step], continuous)
+        states[step].copy_(torch.from_numpy(games.states))
+        outputs = fast_act(agent, obs[step], states[step], continuous)
         action, logit, value = (output.clone() for output in outputs)  # a CUDA graph overwrites its outputs
         decisions.append((action, logit, value))
         outcomes.append(games.step(action.cpu().numpy()))
         for env in np.flatnonzero(outcomes[-1]["truncated"]):
-            cut_short[step, env] = games.last_observations[env].copy()
+            cut_short[step, env] = games.last_observations[env].copy(), games.last_states[env].copy()
     actions, logits, values = (torch.stack(column) for column in zip(*decisions, strict=True))
     logprobs, _ = logprobs_and_entropy(logits.flatten(0, 1), actions.flatten(0, 1))
 
-    last_observations = np.array([*games.observations, *cut_short.values()])
-    _, last_values = agent(torch.from_numpy(last_observations).to(obs.device))
+    lasts = [*zip(games.observations, games.states, strict=True), *cut_short.values()]
+    last_obs, last_states = (torch.from_numpy(np.array(column)).to(obs.device) for column in zip(*lasts, strict=True))
+    _, last_values = agent(last_obs, last_states)
     next_values = torch.cat([values[1:], last_values[None, :num_envs]])
     for place, value in zip(cut_short, last_values[num_envs:], strict=True):
         next_values[place] = value
-    return Rollout(obs, actions, logprobs.view_as(values), values, next_values, np.stack(outcomes))
+    return Rollout(obs, states, actions, logprobs.view_as(values), values, next_values, np.stack(outcomes))
 
 
 def gae(played: Rollout, gamma: float, gae_lambda: float) -> Tensor:
@@ -456,17 +532,17 @@ def largest_return(played: Rollout, gamma: float) -> float:
     return gae(played._replace(values=zeros, next_values=zeros), gamma, gae_lambda=1).abs().max().item()
 
 
-def predict(agent: Agent, args: Args, obs: Tensor, anchors: Tensor | None) -> tuple[Tensor, Tensor]:
+def predict(agent: Agent, args: Args, obs: Tensor, states: Tensor, anchors: Tensor | None) -> tuple[Tensor, Tensor]:
     """Logits and values to learn from. The gradient may also flow through a relative head's anchors."""
     if anchors is None or args.anchor_update != "gradient":
-        return agent(obs)
+        return agent(obs, states)
     features = agent.head(agent.encoder(obs), agent.encoder(anchors).flatten(1))
-    return agent.controller(features)
+    return agent.controller(features, states)
 
 
 def ppo_loss(agent: Agent, args: Args, mb: Batch, anchors: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss on one minibatch, and the figures to log."""
-    logits, values = predict(agent, args, mb.obs, anchors)
+    logits, values = predict(agent, args, mb.obs, mb.states, anchors)
     logprobs, entropy = logprobs_and_entropy(logits, mb.actions)
     logratio = logprobs - mb.logprobs
     ratio = logratio.exp()
@@ -538,7 +614,9 @@ def train(args: Args, run: "Run", agent: Agent, optimizers: list[Optimizer], anc
     reward_unit = run.rows[-1]["charts/reward_unit"] if run.rows else 0.0  # a resumed run keeps its own
     seeds = envs.training_seeds(args.seed, run.iteration, args.num_envs)
     # Each env lives apart, in a process of its own, since a simulator may keep its state in globals.
-    with envs.VectorEnv(env_maker(args), seeds, setup.shape, args.num_workers, actions, apart=True) as games:
+    with envs.VectorEnv(
+        env_maker(args), seeds, setup.shape, args.num_workers, actions, apart=True, state_size=setup.state_size
+    ) as games:
         for iteration in range(run.iteration, num_iterations):
             learning_rate = args.learning_rate
             if args.anneal_lr:
@@ -553,9 +631,11 @@ def train(args: Args, run: "Run", agent: Agent, optimizers: list[Optimizer], anc
                 played.outcomes["reward"] /= reward_unit
             advantages = gae(played, args.gamma, args.gae_lambda)
             returns = played.values + advantages
-            columns = (played.obs, played.actions, played.logprobs, played.values, advantages, returns)
+            columns = (played.obs, played.states, played.actions, played.logprobs, played.values, advantages, returns)
             batch = Batch(*(column.flatten(0, 1) for column in columns))
             figures = update(agent, optimizers, args, batch, anchors, fast_loss)
+            if args.freeze != "controller":
+                refresh_scale(agent, batch.states)
 
             global_step = (iteration + 1) * batch_size
             episodes = played.outcomes[played.outcomes["length"] > 0]
@@ -606,6 +686,7 @@ def experiment(args: Args) -> None:
     setup = make_setup(args)
     sight = envs.look(setup)
     continuous = envs.is_continuous(sight.actions)
+    args.pad = sight.actions.sizes if isinstance(sight.actions, envs.Pad) else []
     agent = make_agent(args, 2 * sight.actions.shape[0] if continuous else int(sight.actions.n))
     if continuous:
         learn_one_deviation(agent.controller.actor)
@@ -629,7 +710,7 @@ def experiment(args: Args) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_bytes()
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHECKPOINT_SECONDS = 15
 
 FREE_FLAGS = (
@@ -656,7 +737,7 @@ def learning(agent: Agent, fast_loss: Callable[..., Any]) -> Iterator[Callable[.
 def loss_under_the_same_noise(old_agent: Agent, agent: Agent, args: Args, mb: Batch, anchors: Tensor | None) -> Any:
     """Both policies meet the same masks, so that PPO clips only real change. Compiled code would draw its own."""
     with torch.no_grad(), torch.random.fork_rng(devices=[mb.obs.device] if mb.obs.is_cuda else []):
-        logits, values = predict(old_agent, args, mb.obs, anchors)
+        logits, values = predict(old_agent, args, mb.obs, mb.states, anchors)
     logprobs, _ = logprobs_and_entropy(logits, mb.actions)
     return ppo_loss(agent, args, mb._replace(logprobs=logprobs, values=values), anchors)
 
@@ -889,7 +970,8 @@ def agent_file(agent: Agent, args: Args, settings: dict[str, Any], anchor_set: s
 
 def save_torch(path: Path, kind: str, content: dict[str, Any]) -> None:
     buffer = io.BytesIO()
-    torch.save({**content, "kind": kind, "format_version": FORMAT_VERSION}, buffer)
+    version = files.format_needed(content["identity"])
+    torch.save({**content, "kind": kind, "format_version": version}, buffer)
     files.write_file(path, buffer.getbuffer())
 
 
@@ -921,7 +1003,7 @@ def describe(layer: nn.Module) -> dict[str, Any]:
     if kind is nn.Sequential:
         parts = {name: describe(part) for name, part in layer._modules.items() if part is not None}
         return {"type": "Sequential", "layers": parts}
-    if kind is not getattr(nn, kind.__name__, None):
+    if kind is not Scaler and kind is not getattr(nn, kind.__name__, None):  # the other scripts have a Scaler too
         return {"type": f"script.{kind.__name__}"}
 
     def plain(value: Any) -> Any:
@@ -935,13 +1017,14 @@ def describe(layer: nn.Module) -> dict[str, Any]:
 def describe_agent(agent: Agent, setup: envs.Setup) -> dict[str, Any]:
     """All that another script needs to rebuild an agent, and to check that it has."""
     inputs = {"per_frame": False, "scale": agent.encoder.scale, "motion": 1}
-    probe = np.random.default_rng(0).integers(256, size=(2, *setup.shape), dtype=np.uint8)
+    probe = setup.probe()
+    logits = agent.policy(*probe.values())
     return {
         "encoder": inputs | {"layers": describe(agent.encoder.layers)},
         "bridge": describe(nn.Sequential()),
         "controller": {name: describe(part) for name, part in agent.controller.named_children()},
         "weights": dict(agent.state_dict()),
-        "probe": {"observations": torch.from_numpy(probe), "logits": torch.from_numpy(agent.policy(probe))},
+        "probe": {name: torch.from_numpy(array) for name, array in (probe | {"logits": logits}).items()},
     }
 
 
@@ -984,6 +1067,15 @@ def flags_of_start(args: Args) -> dict[str, Any]:
     return {name: getattr(theirs, name) for name in names if hasattr(args, name)}
 
 
+def observed_by_start(args: Args) -> list[str] | None:
+    """What --init-from observes, if it is an agent of this env."""
+    path = files.agent_path(str(args.init_from))
+    theirs = envs.Setup.from_stored(load_torch(path, "agent")["setup"], path.parent)
+    if theirs.env_id != make_setup(args).env_id:
+        return None
+    return ["render" if theirs.pixels == "render" else theirs.camera, *theirs.state]
+
+
 def build(layer: dict[str, Any]) -> Any:
     """The layer that a file describes, which it may take only from torch."""
     name = layer["type"]
@@ -1009,7 +1101,7 @@ def take_layers(agent: Agent, file: dict[str, Any]) -> None:
 
 
 def load_start(agent: Agent, args: Args, setup: envs.Setup) -> str:
-    """Take the weights of --init-from, and return their hash. For other actions, the agent keeps its new actor."""
+    """Take the weights of --init-from, and return their hash. For other actions or state, it keeps some new layers."""
     path = files.agent_path(str(args.init_from))
     if args.resume and not path.exists():  # the checkpoint has all that the run took from it
         return stored_identity(Path(str(args.run_dir)).expanduser())["init_from"]
@@ -1027,14 +1119,23 @@ def load_start(agent: Agent, args: Args, setup: envs.Setup) -> str:
         fix = f"give its own flags, such as {theirs.flags}, to the script that trained it"
         raise Refusal(f"{args.init_from} differs in its {', '.join(other)}: {fix}")
 
-    probe, expected = file["probe"]["observations"].numpy(), file["probe"]["logits"].numpy()
-    keeps_actor = agent.policy(probe).shape == expected.shape and theirs.has_actions_of(setup)
+    probe = [batch.numpy() for name, batch in file["probe"].items() if name != "logits"]
+    expected = file["probe"]["logits"].numpy()
+    fresh = []
+    if agent.policy(*setup.probe().values()).shape != expected.shape or not theirs.has_actions_of(setup):
+        fresh = ["actor"]
+    if theirs.state_key != setup.state_key:
+        fresh = ["state_layers", "mixer", "actor", "critic"]
+        if args.freeze == "controller":
+            cause = f"{args.init_from} takes another state ({', '.join(theirs.state) or 'none'})"
+            raise Refusal(f"{cause}, so its controller has more to learn: leave out --freeze, or observe the same")
     if is_joined(file):
         take_layers(agent, file)
-    weights = {name: one for name, one in file["weights"].items() if keeps_actor or "controller.actor." not in name}
+    left_out = tuple(f"controller.{part}." for part in fresh)
+    weights = {name: one for name, one in file["weights"].items() if not name.startswith(left_out)}
     try:
         agent.load_state_dict(agent.state_dict() | weights)
-        if is_joined(file) and keeps_actor and abs(agent.policy(probe) - expected).max() > 1e-3 * abs(expected).max():
+        if is_joined(file) and not fresh and abs(agent.policy(*probe) - expected).max() > 1e-3 * abs(expected).max():
             raise RuntimeError("it does not act here as it did when it was saved")
     except RuntimeError as error:
         raise Refusal(f"{args.init_from} has other layers ({error}): start it with the script that made it") from None
@@ -1170,6 +1271,13 @@ def check_ranges(args: Args) -> None:
             raise Refusal(f"--{name.replace('_', '-')} is {value:,}: use {low:,} to {high:,}")
 
 
+def observed(args: Args) -> dict[str, Any]:
+    """--observe spelled in full, and the settings that it stands for."""
+    words = observed_by_start(args) if args.init_from and args.observe is None else args.observe
+    names, settings = envs.observing(make_setup(args), words)
+    return {"observe": names, **settings}
+
+
 def parse_args(argv: list[str]) -> Args:
     typed = parse_flags(argv, {})
     defaults = flags_of_run(typed) if typed.resume else {}
@@ -1182,8 +1290,12 @@ def parse_args(argv: list[str]) -> Args:
         raise Refusal(f"{args.env_id} has a trainer of its own: use {envs.command(suite.trainer)}")
     if not args.resume:
         defaults = flags_of_start(args) if args.init_from else {}
-        defaults = envs.own_stack(make_setup(parse_flags(argv, defaults))) | defaults
         args = parse_flags(argv, defaults)
+        seen = observed(args)
+        defaults = envs.own_stack(make_setup(replace(args, **seen))) | defaults
+        args = replace(parse_flags(argv, defaults), **seen)
+    elif typed.observe is not None:
+        args = replace(args, **observed(args))
     check_ranges(args)
     for name, spelling in asdict(make_setup(args)).items():
         if hasattr(args, name):

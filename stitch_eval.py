@@ -209,17 +209,42 @@ class RelativeHead(nn.Module):
             kept.resize_as_(value).copy_(value)
 
 
-class Controller(nn.Module):
-    """What the head gives, to action logits (batch, actions) and values (batch,)."""
+class Scaler(nn.Module):
+    """Standardises each number of the state, by the mean and variance of all that training has met."""
 
-    def __init__(self, layers: nn.Sequential, actor: nn.Module, critic: nn.Module) -> None:
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self.count = nn.Buffer(torch.tensor(0))
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.variance = nn.Buffer(torch.ones(size))
+
+    def forward(self, states: Tensor) -> Tensor:
+        return ((states - self.mean) / (self.variance + 1e-12).sqrt()).clamp(-5, 5)
+
+
+class Controller(nn.Module):
+    """What the head gives, and any state, to action logits (batch, actions) and values (batch,)."""
+
+    def __init__(
+        self,
+        layers: nn.Sequential,
+        actor: nn.Module,
+        critic: nn.Module,
+        state_layers: nn.Sequential | None = None,
+        mixer: nn.Sequential | None = None,
+    ) -> None:
         super().__init__()
         self.layers = layers
         self.actor = actor
         self.critic = critic
+        self.state_layers = state_layers
+        self.mixer = mixer
 
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, features: Tensor, states: Tensor | None = None) -> tuple[Tensor, Tensor]:
         hidden = self.layers(features.flatten(1))
+        if self.state_layers and self.mixer:
+            hidden = self.mixer(torch.cat([hidden, self.state_layers(states)], dim=1))
         return self.actor(hidden), self.critic(hidden).squeeze(-1)
 
 
@@ -241,15 +266,20 @@ class Agent(nn.Module):
         latents = self.encoder(observations)
         return across(self.bridge, latents[:, None] if latents.ndim == 2 else latents)  # as ppo_gym.py's gives them
 
-    def decide(self, latents: Tensor) -> tuple[Tensor, Tensor]:
+    def decide(self, latents: Tensor, states: Tensor | np.ndarray | None = None) -> tuple[Tensor, Tensor]:
+        """`states` is (batch, numbers). A controller that takes none may be given rows of no numbers."""
+        if states is not None and states.shape[1]:
+            return self.controller(self.head(latents), torch.as_tensor(states, device=latents.device))
+        if getattr(self.controller, "state_layers", None):
+            raise Refusal("this agent takes a state beside its frames: give both, as its env does")
         return self.controller(self.head(latents))
 
-    def forward(self, observations: Tensor) -> tuple[Tensor, Tensor]:
-        return self.decide(self.encode(observations))
+    def forward(self, observations: Tensor, states: Tensor | np.ndarray | None = None) -> tuple[Tensor, Tensor]:
+        return self.decide(self.encode(observations), states)
 
     @torch.no_grad()
-    def policy(self, observations: np.ndarray) -> np.ndarray:
-        logits, _ = self(torch.as_tensor(observations, device=self.device))
+    def policy(self, observations: np.ndarray, states: np.ndarray | None = None) -> np.ndarray:
+        logits, _ = self(torch.as_tensor(observations, device=self.device), states)
         return logits.cpu().numpy()
 
 
@@ -259,6 +289,8 @@ def across(bridge: nn.Sequential, latents: Tensor) -> Tensor:
 
 
 # ---- An agent to use ----
+
+STAND_IN_STATES = 1000
 
 
 @dataclass
@@ -350,14 +382,15 @@ class Player:
     def act(self, observation: Any, sampled: bool | None = None) -> Any:
         """The action for one observation."""
         self.check_whole()
-        [outputs] = self.network.policy(self.checked(observation, "observation", batched=False)[None])
+        [outputs] = self.network.policy(*(one[None] for one in self.inputs(observation, "observation", batched=False)))
         if self.samples(sampled):
             return envs.choose(outputs, self.continuous, self.rng)
         return envs.choose(outputs, self.continuous)
 
     def encode(self, observations: Any) -> np.ndarray:
         """The latents that the head receives, with a row for each observation."""
-        return self.latents(self.checked(observations, "observations")).flatten(1).cpu().numpy()
+        frames, *_ = self.inputs(observations, "observations")
+        return self.latents(frames).flatten(1).cpu().numpy()
 
     @torch.no_grad()
     def latents(self, frames: np.ndarray) -> Tensor:
@@ -377,6 +410,30 @@ class Player:
             found = f"{array.dtype} of shape {array.shape}"
             raise Refusal(f"{argument} must be uint8 and {wanted}, as make_env() gives them, and not {found}")
         return array
+
+    def inputs(self, observations: Any, argument: str, batched: bool = True) -> list[np.ndarray]:
+        """Their frames, and then their state if they have one and the agent takes it."""
+        if np.iterable(observations) and isinstance(first := next(iter(observations), None), dict):
+            observations = {key: [one[key] for one in observations] for key in first}
+        if not isinstance(observations, dict):
+            return [self.checked(observations, argument, batched)]
+        if observations.keys() != {"frames", "state"}:
+            raise Refusal(f"{argument} has the keys {list(observations)}: give frames and state, as make_env() does")
+        frames = self.checked(observations["frames"], argument, batched)
+        state = np.array(observations["state"], np.float32)
+        shape = (*frames.shape[:-4], self.setup.state_size)
+        if self.setup.state and state.shape != shape:
+            raise Refusal(f"the state of {argument} must have the shape {shape}, as from make_env(), not {state.shape}")
+        return [frames, state] if self.setup.state else [frames]
+
+    def states_for(self, anchors: envs.Anchors, seed: int = 0, num_workers: int | None = None) -> np.ndarray:
+        """The state at each anchor, (anchors, numbers). Where nothing tells it, others from its own play stand in."""
+        try:
+            return anchors.states(self.setup, num_workers)
+        except Refusal as refusal:
+            tqdm.write(f"{self.name} takes a state. States from its own play stand in for the true ones: {refusal}.")
+        recording = envs.record([self.driver()], STAND_IN_STATES, STAND_IN_STATES, seed=seed, num_workers=num_workers)
+        return np.resize(recording.states(self.setup), (anchors.count, self.setup.state_size))
 
     def play(
         self, seeds: Iterable[int], sampled: bool | None, max_steps: int | None, num_workers: int | None = None
@@ -415,8 +472,13 @@ class Pairs:
     y: Tensor
     held_x: Tensor
     held_y: Tensor
-    logits: Callable[[Tensor], Tensor] = torch.clone  # what the controller makes of a y
+    logits: Callable[..., Tensor] = torch.clone  # what the controller makes of a y, and of its state if there is one
     continuous: bool = False  # if so, those are an action's means and then its log deviations
+    states: np.ndarray | None = None  # a row for each y
+
+    def outputs(self, y: Tensor, rows: Any) -> Tensor:
+        """The logits for latents that stand in these rows of `y`."""
+        return self.logits(y) if self.states is None else self.logits(y, self.states[rows])
 
 
 def affine(weight: Tensor, bias: Tensor) -> nn.Linear:
@@ -518,7 +580,7 @@ def cross_entropy(outputs: Tensor, wanted: Tensor, continuous: bool) -> Tensor:
 def tuned(pairs: Pairs, args: Args) -> list[nn.Module]:
     """Kernel, with its last layer nudged towards giving the controller the action probabilities that y gives it."""
     *features, last = kernel(pairs, args)
-    wanted = pairs.logits(pairs.y)
+    wanted = pairs.outputs(pairs.y, slice(None))
     x = nn.Sequential(*features)(pairs.x)
     start = last(x)
     mean, scale = x.mean(0), spread(x)
@@ -531,7 +593,7 @@ def tuned(pairs: Pairs, args: Args) -> list[nn.Module]:
     for step, batch in enumerate(batches):
         optimizer.param_groups[0]["lr"] = 3e-5 * (1 - step / len(batches))  # any faster, and it overfits
         with torch.enable_grad():
-            outputs = pairs.logits(start[batch] + x[batch] @ nudge)
+            outputs = pairs.outputs(start[batch] + x[batch] @ nudge, batch.numpy())
             [nudge.grad] = torch.autograd.grad(cross_entropy(outputs, wanted[batch], pairs.continuous), nudge)
         optimizer.step()
 
@@ -690,7 +752,7 @@ def jostled(pair: list[np.ndarray], axis: int, rng: np.random.Generator) -> list
     return moved
 
 
-def draw_pairs(ours: np.ndarray, theirs: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
+def draw_pairs(ours: np.ndarray, theirs: np.ndarray, states: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
     """A batch of each. Two observations that are distorted alike, or both played backwards, are still a pair."""
     quarters = []
     for rows in rng.integers(len(ours), size=(4, 4)):
@@ -699,26 +761,28 @@ def draw_pairs(ours: np.ndarray, theirs: np.ndarray, rng: np.random.Generator) -
             pair = jostled(jostled(pair, 2, rng), 3, rng)
         if len(ours) <= SOME_PAIRS and ours.shape[1] == theirs.shape[1] and rng.random() < 0.5:
             pair = [side[:, ::-1] for side in pair]
-        quarters.append(pair)
+        quarters.append([*pair, states[rows]])
     return [np.concatenate(side) for side in zip(*quarters, strict=True)]
 
 
-def local(encoder: Player, controller: Player, frames: list[np.ndarray], args: Args) -> tuple[Encoder, nn.Module]:
+def local(
+    encoder: Player, controller: Player, frames: list[np.ndarray], states: np.ndarray, args: Args
+) -> tuple[Encoder, nn.Module]:
     """The encoder up to the cut, a map, and the controller's encoder from there on. Returns that, and the map."""
     ours = halves(encoder, args.cut)
     theirs = halves(controller, args.cut)
     rng = np.random.default_rng(args.seed)
 
-    def draw_maps() -> tuple[Tensor, Tensor]:
-        our_frames, their_frames = draw_pairs(frames[0], frames[1], rng)
+    def draw_maps() -> tuple[Tensor, Tensor, Tensor]:
+        our_frames, their_frames, their_states = draw_pairs(frames[0], frames[1], states, rng)
         with torch.no_grad():
-            return ours.maps(our_frames), theirs.maps(their_frames)
+            return ours.maps(our_frames), theirs.maps(their_frames), torch.from_numpy(their_states)
 
-    def outputs(maps: Tensor) -> Tensor:
+    def outputs(maps: Tensor, told: Tensor) -> Tensor:
         latents = theirs.after(maps).unflatten(0, (-1, controller_frames))
-        return controller.network.decide(across(controller.network.bridge, latents))[0]
+        return controller.network.decide(across(controller.network.bridge, latents), told)[0]
 
-    x, y = map(torch.cat, zip(*(draw_maps() for _ in range(8)), strict=True))
+    x, y, _ = map(torch.cat, zip(*(draw_maps() for _ in range(8)), strict=True))
     x_background, x_spread = background_and_spread(x)
     y_background, y_spread = background_and_spread(y)
     controller_frames = controller.setup.frame_stack if theirs.before.per_frame else 1
@@ -739,10 +803,10 @@ def local(encoder: Player, controller: Player, frames: list[np.ndarray], args: A
     mapping.to(x.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def loss_at(progress: float) -> Tensor:
-        given, wanted = draw_maps()
+        given, wanted, told = draw_maps()
         guess = mapping(given)
         error = F.mse_loss(guess, wanted) / y_spread**2
-        return 30 * error + cross_entropy(outputs(guess), outputs(wanted), controller.continuous)
+        return 30 * error + cross_entropy(outputs(guess, told), outputs(wanted, told), controller.continuous)
 
     descend({network: 0.004}, loss_at, args.local_steps, "local")
     return with_layers(ours.before, [*ours.before.layers, mapping, *theirs.after]), mapping
@@ -758,6 +822,7 @@ class Moments(NamedTuple):
 
     x: Tensor
     y: Tensor
+    states: np.ndarray  # the controller's, (anchors, numbers)
     anchors: envs.Anchors
 
     @property
@@ -783,14 +848,16 @@ def split(x: Tensor, y: Tensor, episode: np.ndarray) -> Pairs:
 
 
 def true_pairs(moments: Moments, controller: Player, count: int) -> Pairs:
-    def logits(rows: Tensor) -> Tensor:
+    def logits(rows: Tensor, states: np.ndarray) -> Tensor:
         latents = rows.unflatten(1, (-1, moments.y.shape[2]))
         stack = latents.expand(-1, moments.y.shape[1], -1)  # if it takes a latent for each frame, repeat this one
-        return controller.network.decide(stack)[0]
+        return controller.network.decide(stack, states)[0]
 
     x = as_rows(moments.x, moments.y)[:count]
     y = as_rows(moments.y, moments.x)[:count]
-    return replace(split(x, y, moments.episode[:count]), logits=logits, continuous=controller.continuous)
+    episode = moments.episode[:count]
+    states = moments.states[:count][~envs.held_out(episode)]
+    return replace(split(x, y, episode), logits=logits, continuous=controller.continuous, states=states)
 
 
 @dataclass
@@ -848,6 +915,7 @@ class Sources:
         self.args = args
         self.recorded: dict[Player, envs.Anchors] = {}  # by their driver
         self.encoded: dict[tuple[Player, str], Tensor] = {}
+        self.states: dict[tuple[Player, str], np.ndarray] = {}
         self.solos: dict[tuple[Player, int], tuple[Tensor, envs.Solo]] = {}
 
     @property
@@ -886,7 +954,9 @@ class Sources:
                 self.encoded[player, anchors.id] = player.latents(anchors.frames(player.setup))
         x = self.encoded[encoder, anchors.id]
         y = self.encoded[controller, anchors.id]
-        return Moments(x, y, anchors)
+        if (controller, anchors.id) not in self.states:
+            self.states[controller, anchors.id] = controller.states_for(anchors, self.args.seed, self.args.num_workers)
+        return Moments(x, y, self.states[controller, anchors.id], anchors)
 
     def solo(self, player: Player, side: int) -> tuple[Tensor, envs.Solo]:
         """An agent's own play, and its latents. Encoders (side 0) play the even seeds, and controllers the odd."""
@@ -905,7 +975,7 @@ class Sources:
 
         def diary(rows: Tensor, solo: envs.Solo) -> Diary:
             buttons = solo.buttons[:count]
-            if not controller.continuous:
+            if buttons.ndim == 1:  # a pad's, like continuous ones, are rows already
                 buttons = np.eye(1 + max(ours.buttons[:count].max(), theirs.buttons[:count].max()))[buttons]
             return Diary(rows[:count], buttons, solo.rewards[:count], solo.episode[:count])
 
@@ -1027,7 +1097,7 @@ def fit_local(
     theirs = moments.anchors.frames(controller.setup)
     is_judged = moments.held.sum() >= MIN_HELD_OUT
     rows = np.flatnonzero(~(moments.held & is_judged))[:count]
-    joined, mapping = local(encoder, controller, [ours[rows], theirs[rows]], args)
+    joined, mapping = local(encoder, controller, [ours[rows], theirs[rows]], moments.states[rows], args)
     joint.num_anchors = count or len(ours)
     joint.parameters = sum(weight.numel() for weight in mapping.parameters())
     joint.settings = {name: getattr(args, name) for name in MAP_SETTINGS}
@@ -1053,8 +1123,9 @@ def fit(
         joint.pairs = "estimated" if moments.anchors.notes.get("estimated") else "exact"
     if latents is not None:
         x, y = moments.x[moments.held], moments.y[moments.held]
-        outputs = network.decide(latents)[0].cpu().numpy()
-        wanted = controller.network.decide(y)[0].cpu().numpy()
+        states = moments.states[moments.held]
+        outputs = network.decide(latents, states)[0].cpu().numpy()
+        wanted = controller.network.decide(y, states)[0].cpu().numpy()
         joint.agreement = envs.agreement(outputs, wanted, controller.continuous)
         joint.chance = envs.chance_agreement(wanted, controller.continuous)
         joint.cka = cka(x[:, -1], y[:, -1])
@@ -1107,7 +1178,7 @@ def stitch(
 ) -> Player:
     """The encoder of one agent joined to the controller of another. It plays the latter's task in the former's view.
 
-    `anchors` is an anchor file, or the same moments under both looks: two arrays of observations, or two pictures,
+    `anchors` is an anchor file, or the same moments under both looks: two batches of observations, or two pictures,
     folders or videos. With None, the controller drives some. `settings` are the maps' own, such as `cut`.
     """
     if not (isinstance(encoder, Player) and isinstance(controller, Player)):
@@ -1129,7 +1200,7 @@ def stitch(
 @torch.no_grad()
 def untrained(controller: Player, visual: str, seed: int = 0, background: str | None = None) -> Player:
     """The controller's encoder architecture with fresh weights: the control for every claim about stitching."""
-    setup = controller.setup.under(visual, background=background)
+    setup = controller.setup.under(visual, background=background).stateless
     encoder = copy.deepcopy(controller.network.encoder).cpu()
     if any(isinstance(layer, Graph) for layer in encoder.modules()):
         raise Refusal(f"{controller.name} has an imported encoder, which cannot start afresh: name the trained agent")
@@ -1279,7 +1350,7 @@ def experiment(args: Args) -> None:
 
 # ==== Plumbing: checks, tables, files and the command line. ====
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_PANELS = 24
 MAX_MAP_BYTES = 2**30  # for one matrix of a map
 MAX_FEATURE_BYTES = 4 * 2**30  # for all the anchors' latents and random features
@@ -1346,12 +1417,18 @@ def as_anchors(anchors: Any, encoder: Player, controller: Player) -> envs.Anchor
         pairs = envs.read_pairs(anchors[0], anchors[1], views, controller.setup)
         envs.check_sides(pairs, encoder.setup, controller.setup)
         return pairs
-    if len(anchors) not in (2, 3) or len({len(array) for array in anchors}) > 1:
-        raise Refusal("anchors must be the encoder's observations and the controller's, with a row for each moment")
-    ours = encoder.checked(anchors[0], "anchors[0]")
-    theirs = controller.checked(anchors[1], "anchors[1]")
+    uneven = Refusal("anchors must be the encoder's observations and the controller's, with a row for each moment")
+    if len(anchors) not in (2, 3):
+        raise uneven
+    ours, *_ = encoder.inputs(anchors[0], "anchors[0]")
+    theirs, *states = controller.inputs(anchors[1], "anchors[1]")
     episode = np.asarray(anchors[2]) if len(anchors) == 3 else envs.stand_in_episodes(len(ours))
-    return envs.Anchors.from_frames([(encoder.setup, ours), (controller.setup, theirs)], episode)
+    if not len(ours) == len(theirs) == len(episode):
+        raise uneven
+    pairs = envs.Anchors.from_frames([(encoder.setup, ours), (controller.setup, theirs)], episode)
+    if states:
+        pairs.keep_states(controller.setup, states[0])
+    return pairs
 
 
 def check_pair(encoder: Player, controller: Player, method: str, count: int | None, sources: Sources) -> None:
@@ -1722,7 +1799,7 @@ class Graph(nn.Module):
 
 def write_agent_file(path: Path, content: dict[str, Any]) -> None:
     buffer = io.BytesIO()
-    torch.save({**content, "kind": "agent", "format_version": FORMAT_VERSION}, buffer)
+    torch.save({**content, "kind": "agent", "format_version": files.format_needed(content["setup"])}, buffer)
     files.write_file(path, buffer.getbuffer())
 
 
@@ -1754,7 +1831,7 @@ def describe(layer: nn.Module) -> dict[str, Any]:
     if kind is nn.Sequential:
         parts = {name: describe(part) for name, part in layer._modules.items() if part is not None}
         return {"type": "Sequential", "layers": parts}
-    is_ours = kind.__name__ in ("Graph", "Profiles")  # stitch_eval.py defines these
+    is_ours = kind.__name__ in ("Graph", "Profiles", "Scaler")  # stitch_eval.py defines these
     if not is_ours and kind is not getattr(nn, kind.__name__, None):
         return {"type": f"script.{kind.__name__}"}
 
@@ -1769,13 +1846,14 @@ def describe(layer: nn.Module) -> dict[str, Any]:
 def describe_agent(agent: Agent, setup: envs.Setup) -> dict[str, Any]:
     """All that another script needs to rebuild an agent, and to check that it has."""
     inputs = {name: getattr(agent.encoder, name) for name in ("per_frame", "scale", "motion")}
-    probe = np.random.default_rng(0).integers(256, size=(2, *setup.shape), dtype=np.uint8)
+    probe = setup.probe()
+    logits = agent.policy(*probe.values())
     return {
         "encoder": inputs | {"layers": describe(agent.encoder.layers)},
         "bridge": describe(agent.bridge),
         "controller": {name: describe(part) for name, part in agent.controller.named_children()},
         "weights": dict(agent.state_dict()),
-        "probe": {"observations": torch.from_numpy(probe), "logits": torch.from_numpy(agent.policy(probe))},
+        "probe": {name: torch.from_numpy(array) for name, array in (probe | {"logits": logits}).items()},
     }
 
 
@@ -1863,7 +1941,7 @@ def load_script(name: str | os.PathLike[str]) -> ModuleType:
 
 
 def build(layer: dict[str, Any]) -> Any:
-    """The layer that a file describes. Besides Graph and Profiles, it can name only torch's own."""
+    """The layer that a file describes. Besides Graph, Profiles and Scaler, it can name only torch's own."""
     name = layer["type"]
     if name == "Sequential":
         return nn.Sequential(OrderedDict((key, build(part)) for key, part in layer["layers"].items()))
@@ -1871,6 +1949,8 @@ def build(layer: dict[str, Any]) -> Any:
         return Graph(**layer["options"])
     if name == "Profiles":
         return Profiles()
+    if name == "Scaler":
+        return Scaler(**layer["options"])
     kind: Any = getattr(nn, name, None)
     is_torchs = isinstance(kind, type) and issubclass(kind, nn.Module) and "nn.modules." in kind.__module__
     if not is_torchs or "device" in layer["options"]:
@@ -1914,8 +1994,9 @@ def rebuild(file: dict[str, Any], encoder_script: ModuleType | None, controller_
         head, controller = whole.head, whole.controller
     else:
         head = RelativeHead(1, 1) if file["anchors"] else nn.Identity()
+        names = [name for name in ("layers", "actor", "critic", "state_layers", "mixer") if name in file["controller"]]
         with torch.device("meta"):
-            controller = Controller(*(build(file["controller"][name]) for name in ("layers", "actor", "critic")))
+            controller = Controller(**{name: build(file["controller"][name]) for name in names})
     if file["anchors"]:
         head.decorrelate = file["anchors"]["decorrelate"]
         head.anchors = file["weights"]["head.anchors"]  # after `relative`, these are as wide as another encoder
@@ -1925,7 +2006,7 @@ def rebuild(file: dict[str, Any], encoder_script: ModuleType | None, controller_
     parts = tuple(f"{name}." for name, _ in agent.named_children())  # an auxiliary head plays no part
     agent.load_state_dict({name: one for name, one in file["weights"].items() if name.startswith(parts)}, assign=True)
     with torch.no_grad():
-        logits, _ = agent.eval()(file["probe"]["observations"])
+        logits, _ = agent.eval()(file["probe"]["observations"], file["probe"].get("state"))
     if not (logits - expected).abs().max() <= 1e-3 * expected.abs().max():
         raise ValueError("it does not act as it did when it was saved")
     return agent

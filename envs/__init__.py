@@ -23,7 +23,9 @@ from envs.atari.backgrounds import NaturalBackground
 from envs.carracing import OffRoadCost, PracticeLaps, make_carracing
 from envs.files.fingerprints import fingerprint, script_code, syntax
 from envs.files.scores import SCORE_COLUMNS, Scores, read_scores
+from envs.gym_actions import Pad
 from envs.gym_ids import import_named
+from envs.gym_state import batched, frames_and_state
 from envs.names import Refusal, command
 from envs.playing.actions import agreement, chance_agreement, choose, is_continuous, random_action
 from envs.playing.allocator import keep_freed_memory
@@ -36,7 +38,7 @@ from envs.playing.episodes import (
     usual_colour,
 )
 from envs.playing.homes import visit
-from envs.playing.looking import Sight, env_code, look, own_stack
+from envs.playing.looking import Sight, env_code, look, observing, own_stack
 from envs.playing.machine import usable_memory
 from envs.playing.vector import VectorEnv
 from envs.playing.video import VIDEO_SUFFIXES, write_video
@@ -55,6 +57,7 @@ __all__ = [
     "EpisodicLife",
     "NaturalBackground",
     "OffRoadCost",
+    "Pad",
     "PracticeLaps",
     "Recording",
     "Refusal",
@@ -64,6 +67,7 @@ __all__ = [
     "Solo",
     "VectorEnv",
     "agreement",
+    "batched",
     "chance_agreement",
     "check_sides",
     "check_total",
@@ -72,6 +76,7 @@ __all__ = [
     "default_steps",
     "env_code",
     "fingerprint",
+    "frames_and_state",
     "game_id",
     "held_out",
     "import_named",
@@ -82,6 +87,7 @@ __all__ = [
     "make_carracing",
     "needs_max_pool",
     "num_candidates",
+    "observing",
     "own_stack",
     "play",
     "play_alone",

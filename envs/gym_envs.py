@@ -1,4 +1,4 @@
-"""Any Gymnasium env, as stacks of small colour frames, with actions numbered from 0 or scaled to -1..1."""
+"""Any Gymnasium env, as stacks of small colour frames."""
 
 import inspect
 import math
@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from envs.gym_actions import PlainActions
 from envs.gym_ids import find_creator, find_spec
 from envs.gym_pictures import MAX_BLANK_EPISODE_STEPS, MAX_BLANK_STEPS, Reader, explain_missing_gl, is_blank
 from envs.keywords import read_keywords
@@ -17,41 +18,12 @@ from envs.names import Refusal
 
 MAX_STEPS = 10_000  # of an env that is registered with no time limit; the task `max_episode_steps=N` sets another
 VIDEO_HEIGHT = 240
-NO_BOUND = 1e6  # an action's bound of this size, such as dm_control's 1e10, stands for none
 
 
 def shrink(picture: np.ndarray, size: int) -> np.ndarray:
     while min(picture.shape[:2]) >= 4 * size:  # OpenCV halves several times as fast as it shrinks by any other ratio
         picture = cv2.resize(picture, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
     return cv2.resize(picture, (size, size), interpolation=cv2.INTER_AREA)
-
-
-class PlainActions(gym.ActionWrapper[Any, Any, Any]):
-    """Discrete actions start at 0. Continuous ones are flat and clipped, and span -1..1 where both ends are bounded."""
-
-    def __init__(self, env: gym.Env[Any, Any], name: str) -> None:
-        super().__init__(env)
-        self.theirs: Any = env.action_space
-        if isinstance(self.theirs, spaces.Discrete):
-            self.action_space = spaces.Discrete(int(self.theirs.n))
-            return
-        if not isinstance(self.theirs, spaces.Box) or self.theirs.dtype not in (np.float16, np.float32, np.float64):
-            kind = type(self.theirs).__name__
-            raise Refusal(f"{name} takes {kind} actions: wrap it so that they are Discrete, or a Box of floats")
-        low = self.theirs.low.astype(np.float64).ravel()
-        high = self.theirs.high.astype(np.float64).ravel()
-        bounded = (low > -NO_BOUND) & (high < NO_BOUND)
-        self.action_space = spaces.Box(
-            np.where(bounded, -1, low).astype(np.float32), np.where(bounded, 1, high).astype(np.float32)
-        )
-        self.radius = np.where(bounded, high, 1) / 2 - np.where(bounded, low, -1) / 2
-        self.middle = np.where(bounded, high, 1) - self.radius
-
-    def action(self, action: Any) -> Any:
-        if isinstance(self.theirs, spaces.Discrete):
-            return int(self.theirs.start) + int(action)
-        scaled = (self.middle + self.radius * np.ravel(action)).reshape(self.theirs.shape)
-        return np.clip(scaled, self.theirs.low, self.theirs.high).astype(self.theirs.dtype)
 
 
 class Pixels(gym.Wrapper[np.ndarray, Any, Any, Any]):
@@ -159,11 +131,12 @@ def make_gym(
     frame_skip: int = 1,
     frame_stack: int = 2,
     pixels: str = "auto",
+    camera: str = "",
 ) -> gym.Env[np.ndarray, Any]:
     """A registered env, seen through its pixels. The visual and the task are its keyword arguments."""
     env = make_bare(env_id, visual, task)
     try:
-        return Pixels(PlainActions(env, env_id), Reader(env, env_id, pixels), size, frame_skip, frame_stack)
+        return Pixels(PlainActions(env, env_id), Reader(env, env_id, pixels, camera), size, frame_skip, frame_stack)
     except Refusal:
         env.close()
         raise

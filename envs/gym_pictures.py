@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import reduce
 from operator import getitem
 from typing import Any, NamedTuple
@@ -92,6 +92,11 @@ def choose_picture(observations: gym.Space[Any], pixels: str) -> Picture | None:
     return max(pictures, key=merit, default=None)
 
 
+def name_of(keys: Keys) -> str:
+    """A part as flags and files name it: `goal`, `arm.joints`, or `1` in a Tuple."""
+    return ".".join(map(str, keys)) or "observation"
+
+
 def spelled(keys: Keys) -> str:
     return "observation" + "".join(f"[{key!r}]" for key in keys)
 
@@ -105,7 +110,7 @@ def is_blank(frame: np.ndarray, before: np.ndarray) -> bool:
 class Reader:
     """Turns an env's observation, or else what it renders, into RGB frames of bytes."""
 
-    def __init__(self, env: gym.Env[Any, Any], name: str, pixels: str) -> None:
+    def __init__(self, env: gym.Env[Any, Any], name: str, pixels: str, camera: str) -> None:
         self.env = env
         self.name = name
         self.pixels = pixels
@@ -113,6 +118,10 @@ class Reader:
         renders = env.render_mode == "rgb_array" or "rgb_array" in env.metadata.get("render_modes", ())
         if pixels == "render" or (renders and self.picture and self.picture.side < MIN_SIDE):
             self.picture = None
+        elif camera:
+            self.picture = {name_of(one.keys): one for one in pictures_in(env.observation_space)}.get(camera)
+            if not self.picture:
+                raise Refusal(f"{name} has no picture {camera!r}: play the env, look and task that the agent learned")
         if not (self.picture or renders):
             fix = "give it an image observation (a Box with finite bounds), or the render mode rgb_array"
             raise Refusal(f"{name} has no pixels, and agents see nothing else: {fix}")
@@ -122,6 +131,7 @@ class Reader:
 
     def read(self, observation: Any) -> np.ndarray:
         """(frames, height, width, 3), oldest first."""
+        self.observation = observation
         self.array = np.asarray(reduce(getitem, self.picture.keys, observation) if self.picture else self.render())
         if not self.picture:  # what is rendered has no bounds, and floats are mostly from 0 to 1
             self.high = 1.0 if self.array.dtype.kind == "f" and self.array.max() <= 1 else 255.0
@@ -182,16 +192,20 @@ class Reader:
             return Refusal(f"{cause}: SDL_VIDEODRIVER=dummy stops some envs from drawing, so set it to offscreen")
         return Refusal(f"{cause}: mend its drawing, or raise --size if all that it shows is tiny")
 
-    @property
-    def description(self) -> str:
+    def description(self, state: Container[str]) -> str:
+        """What becomes of each part of the observation, given the names of those that are state."""
         count, height, width, colours = self.frames.shape
         kind = "colour" if colours == 3 else "grey"
         words = f"{self.source}, {f'{count} frames of ' if count > 1 else ''}{width} x {height} in {kind}"
         if self.picture and self.has_four_channels:
             words += " (for RGBA, add --pixels rgba)" if count > 1 else " (as RGBA; for 4 frames, add --pixels frames)"
         used = self.picture.keys if self.picture else None
-        others = [spelled(keys) for keys, _ in parts_of(self.env.observation_space) if keys != used]
-        return f"{words}, and nothing of {', '.join(others)}" if others else words
+        others = [keys for keys, _ in parts_of(self.env.observation_space) if keys != used]
+        if told := [spelled(keys) for keys in others if name_of(keys) in state]:
+            words += f", with {', '.join(told)} as its state"
+        if left_out := [spelled(keys) for keys in others if name_of(keys) not in state]:
+            words += f", and nothing of {', '.join(left_out)}"
+        return words
 
 
 def explain_missing_gl(name: str, error: Exception) -> None:

@@ -1,7 +1,8 @@
 """One description of an environment from any suite, as agent and anchor files store it."""
 
 import os
-from dataclasses import asdict, dataclass, replace
+import shlex
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from envs.files import from_hint, to_hint
 from envs.files.fingerprints import fingerprint, source_hash
 from envs.gym_envs import shrink
 from envs.gym_ids import register, registration
+from envs.gym_state import WithState
 from envs.names import Refusal, hex_colour, plain_name
 from envs.suites import ATARI, GYM, Env, Suite, find_suite
 
@@ -54,6 +56,8 @@ class Setup:
     grey: Grey = False
     picture: str | None = None  # the hash of what a visual that is a path must hold
     pixels: str = "auto"  # how a Gymnasium env's picture is found and read
+    camera: str = ""  # and its name among the parts of an observation, unless it is the usual one
+    state: dict[str, int] = field(default_factory=dict)  # the parts that go to the controller, and their sizes
 
     def __post_init__(self) -> None:
         self.suite: Suite
@@ -113,13 +117,13 @@ class Setup:
         stored = asdict(self) | {"visual": to_hint(self.visual, folder)}
         if "pixels" not in self.suite.settings:
             del stored["pixels"]
-        return stored
+        return {name: value for name, value in stored.items() if value or name not in ("camera", "state")}
 
     def under(self, visual: str | None = None, **settings: Any) -> Self:
         """The same env under another visual, or with other settings. None leaves a setting as it is."""
         given = {name: value for name, value in settings.items() if value is not None}
         for name, value in given.items():
-            applies = name in self.suite.settings or name in ("task", "grey")
+            applies = name in self.suite.settings or name in ("task", "grey") or (name == "state" and self.suite is GYM)
             if not applies and value != getattr(self, name, None):
                 raise Refusal(f"{self.env_id} has no setting {name.replace('_', '-')}: leave it out")
         if visual is not None:
@@ -127,8 +131,8 @@ class Setup:
         return replace(self, **given)
 
     def seen_as(self, other: "Setup") -> Self:
-        """This game and task, under the other's view."""
-        view = {name: getattr(other, name) for name in ("visual", "picture", "pixels", *PREPROCESSING)}
+        """This game, task and state, under the other's view."""
+        view = {name: getattr(other, name) for name in ("visual", "picture", "pixels", "camera", *PREPROCESSING)}
         if other.background or other.replaced_colour:  # a view that paints over nothing leaves ours for later visuals
             view["background"] = other.background
         return replace(self, **view)
@@ -137,6 +141,19 @@ class Setup:
     def unchanged(self) -> Self:
         """Without its change of picture."""
         return replace(self, visual=self.look)
+
+    @property
+    def stateless(self) -> Self:
+        """With observations that are frames alone."""
+        return replace(self, state={})
+
+    @property
+    def state_size(self) -> int:
+        return sum(self.state.values())
+
+    @property
+    def state_key(self) -> str:
+        return fingerprint(list(self.state.items()))
 
     @property
     def needs_screen(self) -> bool:
@@ -150,6 +167,14 @@ class Setup:
     @property
     def shape(self) -> tuple[int, int, int, int]:
         return self.frame_stack, self.size, self.size, 1 if self.grey else 3
+
+    def probe(self) -> dict[str, np.ndarray]:
+        """Two made-up inputs for an agent, which are the same at every call."""
+        rng = np.random.default_rng(0)
+        inputs: dict[str, np.ndarray] = {"observations": rng.integers(256, size=(2, *self.shape), dtype=np.uint8)}
+        if self.state:
+            inputs["state"] = rng.random((2, self.state_size), np.float32)
+        return inputs
 
     @property
     def episode_length(self) -> int:
@@ -166,7 +191,8 @@ class Setup:
         names = [name for name in PREPROCESSING if name in self.suite.settings and name != "grey"]
         if "pixels" in self.view:
             names.append("pixels")
-        return " ".join(f"{flag(name)} {getattr(self, name)}" for name in names)
+        flags = " ".join(f"{flag(name)} {getattr(self, name)}" for name in names)
+        return f"{flags} --observe {shlex.join([self.camera, *self.state])}" if self.camera else flags
 
     @property
     def label(self) -> str:
@@ -197,6 +223,8 @@ class Setup:
         look = {"env_id": self.env_id, "visual": self.content, "background": self.replaced_colour}
         if self.pixels not in ("auto", "largest"):  # these seldom differ, and a replay tells where they do
             look["pixels"] = self.pixels
+        if self.camera:
+            look["camera"] = self.camera
         return look | self.preprocessing
 
     @property
@@ -220,7 +248,7 @@ class Setup:
     def identity(self) -> dict[str, Any]:
         """All that decides what happens in an episode, besides its code, its seed and the actions."""
         settings = {name: getattr(self, name) for name in self.suite.settings}
-        return settings | self.view
+        return settings | self.view | ({"state": self.state_key} if self.state else {})
 
     def check_picture(self) -> None:
         if not os.path.isabs(self.look):
@@ -245,7 +273,7 @@ class Setup:
             env = changes.Changed(env, self.change)
         if self.grey and not settings.get("grey"):
             env = changes.Greyed(env)
-        return env
+        return WithState(env, self.state) if self.state else env
 
     def as_frame(self, picture: np.ndarray) -> np.ndarray:
         """A picture of the whole screen, cropped and shrunk as the agent's frames are."""
@@ -260,7 +288,7 @@ class Setup:
 
     def can_follow(self, other: "Setup") -> bool:
         """Whether its viewer can take this view from the other's env, with no replay."""
-        shared = ("look", "background", "max_pool", "pixels", "frame_stack")
+        shared = ("look", "background", "max_pool", "pixels", "camera", "frame_stack")
         return self.needs_screen and all(getattr(self, name) == getattr(other, name) for name in shared)
 
     def add_camera_to(self, env: Env) -> Camera | None:

@@ -126,7 +126,7 @@ GYM = Suite(
     name="gym",
     trainer="ppo_gym.py",
     make=gym_envs.make_gym,
-    settings=("visual", "task", "size", "frame_skip", "frame_stack", "pixels"),
+    settings=("visual", "task", "size", "frame_skip", "frame_stack", "pixels", "camera"),
     presets=lambda env_id: {"fast": dict(size=48, frame_skip=1, frame_stack=2)},
     default_visual="plain",
     visual_name=lambda visual: keywords_name(visual, "plain"),

@@ -89,7 +89,7 @@ def test_the_largest_return_stops_at_the_end_of_an_episode():
     outcomes = np.zeros((3, 1), [("reward", "f4"), ("terminated", "?"), ("truncated", "?")])
     outcomes[:, 0] = [(-4, False, False), (-2, True, False), (-3, False, False)]
     values = torch.ones(3, 1)
-    assert ppo_gym.largest_return(ppo_gym.Rollout(None, None, None, values, values, outcomes), gamma=0.5) == 5
+    assert ppo_gym.largest_return(ppo_gym.Rollout(None, None, None, None, values, values, outcomes), gamma=0.5) == 5
 
 
 def test_a_time_limit_is_followed_by_the_value_of_the_episodes_last_observation():

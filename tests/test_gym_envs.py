@@ -148,7 +148,10 @@ def test_an_endless_env_is_cut(task, limit):
     [
         ({"space": VECTOR}, "has no pixels"),
         ({"space": spaces.Box(-np.inf, np.inf, (32, 32, 3))}, "finite bounds"),
-        ({"actions": spaces.MultiDiscrete([2, 3])}, "takes MultiDiscrete actions"),
+        ({"actions": spaces.Dict(turn=spaces.Discrete(3))}, "takes Dict actions"),
+        ({"actions": spaces.MultiBinary(13)}, "the 13 buttons .* a pad of 12"),
+        ({"actions": spaces.MultiDiscrete([17] * 3)}, "over 4,096 combinations"),
+        ({"actions": spaces.MultiBinary(100)}, "over 4,096 combinations"),
         ({"actions": spaces.Box(0, 5, (2,), np.int64)}, "a Box of floats"),
     ],
 )

@@ -169,7 +169,7 @@ gym.register("Catch-v0", stacked)
     call(ppo_gym, *CATCH, "--head", "relative", "--anchors", "a.npz", "--num-anchors", 8, "--run-dir", "run")
     [line] = [line for line in capsys.readouterr().out.splitlines() if "sees" in line]
     assert "observation['eye'], 4 frames of 48 x 48 in grey (for RGBA, add --pixels rgba)" in line
-    assert "nothing of observation['goal']" in line
+    assert "with observation['goal'] as its state" in line
     assert stitch_eval.load_agent("run").setup.frame_stack == 4
 
     rows = np.split(np.asarray(Image.open("run/seen.png")), 4)

@@ -1,6 +1,7 @@
 """The scripts repeat one another on purpose. These tests keep the copies the same."""
 
 import ast
+import re
 import sys
 
 import pytest
@@ -12,20 +13,22 @@ SCRIPTS = (*TRAINERS, *READERS)
 # The PPO update, the relative head, Muon and Run, with all that they and the command line call.
 ALIKE_IN_TRAINERS = (
     *("Rollout", "Batch", "gae", "predict", "ppo_loss", "update", "learning", "loss_under_the_same_noise", "evaluate"),
-    *("Agent", "Controller", "RelativeHead", "refresh_anchors", "Muon", "make_optimizers"),
+    *("RelativeHead", "refresh_anchors", "Muon", "make_optimizers"),
     *(
         "Run",
         "FREE_FLAGS",
         "identify",
         "agent_file",
-        "load_start",
         "flags_of_start",
         "flags_of_run",
         "respelled",
         "start_wandb",
     ),
 )
-ALIKE_IN_READERS = ("Encoder", "Profiles", "RelativeHead", "Controller", "Agent", "Graph", "build", "rebuild")
+# Only ppo_gym.py knows of state. Its PPO passes `states` along, and is otherwise the same.
+STATES = r", (mb\.)?states(: Tensor)?|\n    states: Tensor"
+ALIKE_IN_GAME_TRAINERS = ("Agent", "Controller", "load_start")
+ALIKE_IN_READERS = ("Scaler", "Encoder", "Profiles", "RelativeHead", "Controller", "Agent", "Graph", "build", "rebuild")
 # The flags whose defaults and help are tuned for each game.
 TUNED = {"preset", "visual", "task", "env_id", "size", "frame_skip", "frame_stack", "network", "decorrelate"}
 TUNED |= {"total_timesteps", "gamma", "eval_every", "eval_episodes"}
@@ -49,9 +52,22 @@ def definitions(script):
     return found
 
 
-@pytest.mark.parametrize(("scripts", "names"), [(TRAINERS, ALIKE_IN_TRAINERS), (READERS, ALIKE_IN_READERS)])
+@pytest.mark.parametrize(
+    ("scripts", "names"),
+    [
+        (("ppo_atari", "ppo_carracing"), (*ALIKE_IN_TRAINERS, *ALIKE_IN_GAME_TRAINERS)),
+        (READERS, ALIKE_IN_READERS),
+        (("ppo_gym", "stitch_eval"), ("Controller",)),
+    ],
+)
 def test_the_copies_are_alike(scripts, names):
-    first, *others = ({name: found[name] for name in names} for found in map(definitions, scripts))
+    first, second = ({name: found[name] for name in names} for found in map(definitions, scripts))
+    assert second == first
+
+
+def test_the_trainers_copies_are_alike_but_for_state():
+    copies = map(definitions, TRAINERS)
+    first, *others = ({name: re.sub(STATES, "", found[name]) for name in ALIKE_IN_TRAINERS} for found in copies)
     assert all(other == first for other in others)
 
 

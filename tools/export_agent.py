@@ -11,7 +11,6 @@ import json
 import logging
 import math
 import sys
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -48,12 +47,12 @@ class Args:
 
 
 class DiscreteAction(nn.Module):
-    """Logits to the likeliest action, as the env numbers it."""
+    """Logits to the likeliest action, as the env numbers it, or to the positions of a pad's buttons."""
 
-    def __init__(self, numbers: Iterable[int]) -> None:
+    def __init__(self, space: gym.Space[Any], numbers: np.ndarray) -> None:
         super().__init__()
-        self.numbers = nn.Buffer(torch.tensor(list(numbers)))
-        self.about = {"type": "Discrete", "of_each_logit": self.numbers.tolist()}
+        self.numbers = nn.Buffer(torch.tensor(numbers))
+        self.about = {"type": type(space).__name__, "of_each_logit": self.numbers.tolist()}
 
     def forward(self, logits: Tensor) -> Tensor:
         return self.numbers[logits.argmax(1)]
@@ -85,19 +84,22 @@ def own_action(setup: envs.Setup, env: Any) -> DiscreteAction | BoxAction:
     space = env.get_wrapper_attr("theirs") if env.has_wrapper_attr("theirs") else env.action_space
     if envs.is_continuous(space):
         return BoxAction(space, env.get_wrapper_attr("middle"), env.get_wrapper_attr("radius"))
-    return DiscreteAction(setup.suite.buttons(setup.task) or range(space.start, space.start + space.n))
+    if isinstance(env.action_space, envs.Pad):
+        return DiscreteAction(space, env.get_wrapper_attr("combinations"))
+    numbers = setup.suite.buttons(setup.task) or range(space.start, space.start + space.n)
+    return DiscreteAction(space, np.array(numbers))
 
 
 class Outputs(nn.Module):
-    """Observations to the controller's outputs and the env's action, or to an encoder's latents."""
+    """Observations, and any state, to the controller's outputs and the env's action, or to an encoder's latents."""
 
     def __init__(self, network: Agent, action: nn.Module | None) -> None:
         super().__init__()
         self.network = network
         self.action = action
 
-    def forward(self, observations: Tensor) -> tuple[Tensor, ...]:
-        logits, _ = self.network(observations)
+    def forward(self, observations: Tensor, state: Tensor | None = None) -> tuple[Tensor, ...]:
+        logits, _ = self.network(observations, state)
         return (logits, self.action(logits)) if self.action else (logits,)
 
 
@@ -108,8 +110,8 @@ def on_the_cpu(agent: Player) -> Player:
     return replace(agent, network=network)
 
 
-def sample_play(env: envs.Env, count: int = 17) -> np.ndarray:
-    """Observations from random play, to check the file on."""
+def sample_play(env: envs.Env, count: int = 17) -> dict[str, np.ndarray]:
+    """The file's inputs from random play, to check it on."""
     rng = np.random.default_rng(0)
     observations = []
     env.reset(seed=envs.VALIDATION_SEEDS[0])
@@ -118,7 +120,7 @@ def sample_play(env: envs.Env, count: int = 17) -> np.ndarray:
         observations.append(observation)
         if terminated or truncated:
             env.reset()
-    return np.array(observations[::8])
+    return dict(zip(("observations", "state"), envs.batched(observations[::8]), strict=False))
 
 
 def preprocessing(setup: envs.Setup, env: envs.Env) -> dict[str, Any]:
@@ -131,6 +133,8 @@ def preprocessing(setup: envs.Setup, env: envs.Env) -> dict[str, Any]:
         "resize": "to a square, by OpenCV's INTER_AREA",
         "order": "resize",
     }
+    if setup.state:
+        about["state"] = "float32 (batch, numbers), unscaled: setup's state parts end to end, with each choice one-hot"
     about |= env.metadata.get("preprocessing", {})
     if setup.needs_screen:
         about["order"] = f"{setup.change}, {about['order']}"
@@ -154,14 +158,14 @@ def metadata(agent: Player, env: envs.Env, action: DiscreteAction | BoxAction | 
     return entries | {"actions": "sampled" if agent.sampled else "greedy", "action_space": json.dumps(action.about)}
 
 
-def convert(outputs: Outputs, example: np.ndarray) -> Any:
+def convert(outputs: Outputs, example: dict[str, np.ndarray]) -> Any:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns that torchvision is absent
     program = torch.onnx.export(
         outputs.eval(),
-        (torch.from_numpy(example),),
-        input_names=["observations"],
+        tuple(torch.from_numpy(batch[:2]) for batch in example.values()),
+        input_names=list(example),
         output_names=["logits", "action"] if outputs.action else ["latents"],
-        dynamic_shapes=({0: "batch"},),
+        dynamic_shapes=({0: "batch"}, {0: torch.export.Dim.DYNAMIC})[: len(example)],
         verbose=False,
     )
     assert program is not None
@@ -174,15 +178,15 @@ def convert(outputs: Outputs, example: np.ndarray) -> Any:
     return model
 
 
-def largest_error(content: bytes, agent: Player, observations: np.ndarray) -> float:
+def largest_error(content: bytes, agent: Player, inputs: dict[str, np.ndarray]) -> float:
     """How far ONNX Runtime is from the agent, as a share of the largest output, at two batch sizes."""
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    expected = agent.network.policy(observations)
+    expected = agent.network.policy(*inputs.values())
     errors = []
-    for count in (1, len(observations)):
-        found = session.run(None, {"observations": observations[:count]})[0]
+    for count in (1, len(expected)):
+        found = session.run(None, {name: batch[:count] for name, batch in inputs.items()})[0]
         errors.append(np.abs(found - expected[:count]).max())
     return float(np.max(errors) / (np.abs(expected).max() + 1e-12))
 
@@ -216,15 +220,15 @@ def export(agent: Player, out: str | Path) -> float:
 
     agent = on_the_cpu(agent)
     with agent.make_env() as env:
-        observations = sample_play(env)
+        inputs = sample_play(env)
         action = own_action(agent.setup, env) if agent.origin["controller"] else None
         entries = metadata(agent, env, action, path.parent)
     try:
-        model = convert(Outputs(agent.network, action), observations[:2])
+        model = convert(Outputs(agent.network, action), inputs)
         for key, value in entries.items():
             model.metadata_props.add(key=key, value=value)
         content = model.SerializeToString()
-        error = largest_error(content, agent, observations)
+        error = largest_error(content, agent, inputs)
     except Exception as failure:
         cause = str(failure.__cause__ or failure).strip().partition("\n")[0][:200]
         raise Refusal(f"{agent.name} has a layer that ONNX cannot take ({cause}): change that layer") from failure

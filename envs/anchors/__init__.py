@@ -12,14 +12,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from envs.anchors.recordings import MAX_WAVERING, Recording, Solo, differing_pixels, drawable, finish, replay_twice
-from envs.files import MAX_FILE_BYTES, reading, replacing
+from envs.files import MAX_FILE_BYTES, format_needed, reading, replacing
 from envs.files.fingerprints import fingerprint
 from envs.names import Refusal, command
 from envs.playing.homes import visit
 from envs.playing.looking import env_code
 from envs.setups import Setup
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORDING = ("seeds", "tasks", "lengths", "actions", "rewards", "episode", "step")
 
 
@@ -55,7 +55,7 @@ class Anchors:
     """`setup` is the game that was recorded. `notes` says how, and is stored as it is."""
 
     def __init__(self, setup: Setup, notes: dict[str, Any], arrays: Any) -> None:
-        self.setup = setup
+        self.setup = setup.stateless  # agents that take any state, or none, may share its frames
         self.notes = notes
         self.arrays: ChainMap[str, np.ndarray] = ChainMap({}, arrays)  # a file's are read when they are used
         self.views: list[View] = []
@@ -113,9 +113,10 @@ class Anchors:
 
     def write(self, path: str | Path) -> None:
         path = Path(path).expanduser()
+        setups = [self.setup, *(view.setup.stateless for view in self.views)]
         meta = self.notes | {
             "kind": "anchor",
-            "format_version": FORMAT_VERSION,
+            "format_version": max(format_needed(setup.stored(path.parent)) for setup in setups),
             "setup": self.setup.stored(path.parent),
             "visuals": [self.name_of(view.setup, path.parent) for view in self.views],
             "views": [self.stored_view(view, path.parent) for view in self.views],
@@ -130,7 +131,7 @@ class Anchors:
     def stored_view(self, view: View, folder: Path) -> dict[str, Any]:
         recorded = self.setup.seen_as(view.setup)
         code = env_code(recorded) if recorded in self.trusted else view.code
-        return {"setup": view.setup.stored(folder), "paint": view.paint, "code": code}
+        return {"setup": view.setup.stateless.stored(folder), "paint": view.paint, "code": code}
 
     def __str__(self) -> str:
         return str(self.path or "the anchor set")
@@ -158,7 +159,7 @@ class Anchors:
     def name_of(self, view: Setup, folder: Path) -> str:
         """A view's visual, followed by its preprocessing if that is not the recording's."""
         visual = view.stored(folder)["visual"]
-        if view.preprocessing == self.setup.preprocessing:
+        if view.preprocessing == self.setup.preprocessing and view.camera == self.setup.camera:
             return visual
         return f"{visual} ({'grey, ' if view.grey else ''}{view.flags})"
 
@@ -240,6 +241,25 @@ class Anchors:
         if frames.dtype != np.uint8 or frames.shape != (self.count, *setup.shape):
             raise Refusal(f"{self} is damaged, since its frames do not match its header: make it again")
         return frames
+
+    def states(self, setup: Setup, num_workers: int | None = None) -> np.ndarray:
+        """The state that an agent with this setup takes at each anchor: (anchors, numbers), of which there may be 0."""
+        if not setup.state:
+            return np.empty((self.count, 0), np.float32)
+        if "state" in self.notes and self.notes["state"] == self.state_note(setup):
+            return self.array("state")
+        if not self.is_replayable:
+            raise Refusal("these pairs are pictures alone")
+        return self.replayable().states(self.setup.under(state=setup.state), num_workers)
+
+    def state_note(self, setup: Setup) -> dict[str, Any]:
+        """Stored states stand while the env's code, and the states of a short play, are the same."""
+        parts = [list(part) for part in setup.state.items()]
+        return {"parts": parts, "code": env_code(self.setup.under(state=setup.state))}
+
+    def keep_states(self, setup: Setup, states: np.ndarray) -> None:
+        self.notes["state"] = self.state_note(setup)
+        self.arrays["state"] = states
 
     def samples(self, count: int = 10) -> dict[str, np.ndarray]:
         """For a contact sheet: the newest frame of a few anchors, under each view."""

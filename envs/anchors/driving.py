@@ -12,6 +12,8 @@ import numpy as np
 from tqdm import tqdm
 
 from envs.anchors.recordings import Recording, Solo, Take, check_room, drawable, finish, pack
+from envs.gym_actions import Pad
+from envs.gym_state import Observation, frames_and_state
 from envs.playing.actions import Action, choose, is_continuous, random_action
 from envs.playing.episodes import ANCHOR_SEEDS
 from envs.playing.homes import workers_for
@@ -53,6 +55,11 @@ def drive_lane(setup: Setup, style: str, stint: Stint, env: Env) -> Turns[tuple[
     cameras = {key: camera for key, view in others.items() if (camera := view.add_camera_to(env))}
     viewers = {key: view.viewer() for key, view in others.items() if view.can_follow(setup)}
 
+    def shown(observation: Observation) -> Observation:
+        if setup.state:
+            return observation | {"frames": finish(observation["frames"], setup)}
+        return finish(observation, setup)
+
     def act(outputs: np.ndarray, speed: float) -> Action:
         if style == "random" or rng.random() < stint.random_actions:
             return random_action(env.action_space, rng)
@@ -71,27 +78,30 @@ def drive_lane(setup: Setup, style: str, stint: Stint, env: Env) -> Turns[tuple[
             observation, _ = env.reset(seed=take.seed)
             for viewer in viewers.values():
                 viewer.start(env, take.seed)
-        outputs = yield finish(observation, setup)
+        outputs = yield shown(observation)
         action = act(outputs, speed)
         observation, reward, terminated, truncated, _ = env.step(action)
+        frames, state = frames_and_state(observation)
         is_over = terminated or truncated
         for viewer in viewers.values():
             viewer.follow(env)
         if step in stint.kept:
             seen = {key: camera.observation for key, camera in (cameras | viewers).items()}
             if own_key in wanted:
-                seen[own_key] = observation
-            take.drawn[len(take.actions)] = {key: pack(frames) for key, frames in seen.items()}
-        take.sights.append(zlib.crc32(observation.tobytes()))
+                seen[own_key] = frames
+            take.drawn[len(take.actions)] = {key: pack(one) for key, one in seen.items()}
+            if setup.state:
+                take.drawn[len(take.actions)][setup.state_key] = state.tobytes()
+        take.sights.append(zlib.crc32(frames.tobytes()))
         take.actions.append(action)
         take.rewards.append(float(reward))
     return stint.steps.start, takes
 
 
 def counted(driver: Driver, bar: tqdm) -> Policy:
-    def policy(observations: np.ndarray) -> np.ndarray:
-        bar.update(len(observations))
-        return driver.policy(observations) if callable(driver.policy) else np.zeros((len(observations), 0))
+    def policy(frames: np.ndarray, *states: np.ndarray) -> np.ndarray:
+        bar.update(len(frames))
+        return driver.policy(frames, *states) if callable(driver.policy) else np.zeros((len(frames), 0))
 
     return policy
 
@@ -199,7 +209,7 @@ def solo_lane(driver: Driver, seeds: range, steps: int, random_actions: float, s
     longest = min(math.ceil(steps / SOLO_EPISODES), 1600 // setup.frame_skip)
     frames = np.empty((steps, *setup.shape), np.uint8)
     buttons, rewards, episodes, started = [], [], [], []
-    numbering = setup.suite.buttons(setup.task)
+    numbering = env.action_space.one_hots if isinstance(env.action_space, Pad) else setup.suite.buttons(setup.task)
     continuous = is_continuous(env.action_space)
     steps_left = 0  # in this episode
     for step in range(steps):
@@ -214,8 +224,8 @@ def solo_lane(driver: Driver, seeds: range, steps: int, random_actions: float, s
             action = choose(outputs, continuous, rng if driver.sampled else None)
         observation, reward, terminated, truncated, _ = env.step(action)
         steps_left = 0 if terminated or truncated else steps_left - 1
-        frames[step] = observation
-        buttons.append(numbering[action] if numbering else action)
+        frames[step], _ = frames_and_state(observation)
+        buttons.append(action if numbering is None else numbering[action])
         rewards.append(reward)
         episodes.append(len(started) - 1)
     return Solo(frames, np.array(buttons), np.array(rewards), np.array(episodes), np.array(started))

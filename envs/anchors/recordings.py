@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from envs.changes import recoloured
 from envs.files import MAX_FILE_BYTES
+from envs.gym_state import frames_and_state
 from envs.names import Refusal, command
 from envs.playing.actions import Action
 from envs.playing.homes import visit_all, workers_for
@@ -28,7 +29,7 @@ SAMPLE_STEPS = 100
 
 @dataclass
 class Take:
-    """A recorded episode. A fresh one has the frames that were drawn as it was driven, by step and then by view."""
+    """A recorded episode. A fresh one has the frames and states that it met as it was driven, by step and by key."""
 
     seed: int
     task: str
@@ -67,22 +68,24 @@ def finish(frames: np.ndarray, setup: Setup) -> np.ndarray:
 
 class Replay(NamedTuple):
     frames: np.ndarray  # after each action
+    states: np.ndarray
     divergence: str  # how the play first went otherwise than it did, if at all
 
 
 def replay(take: Take, env: Env) -> Replay:
     env.reset(seed=take.seed)
-    frames = []
+    seen = []
     divergence = ""
     for step, (action, expected) in enumerate(zip(take.actions, take.rewards, strict=True), 1):
         observation, reward, terminated, truncated, _ = env.step(action)
-        frames.append(observation)
+        seen.append(frames_and_state(observation))
         if not divergence and not math.isclose(float(reward), expected, rel_tol=1e-6, abs_tol=1e-6):
             divergence = f"step {step:,} paid {reward:.6g} in place of {expected:.6g}"
         if (terminated or truncated) and step < len(take.actions):
             divergence = divergence or f"it ended after {step:,} steps, and had lasted {len(take.actions):,}"
             break
-    return Replay(np.array(frames), divergence)
+    frames, states = map(np.array, zip(*seen, strict=True))
+    return Replay(frames, states, divergence)
 
 
 def replay_twice(take: Take, env: Env) -> list[np.ndarray]:
@@ -97,11 +100,12 @@ def differing_pixels(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
 
 
 def redraw(take: Take, steps: np.ndarray, twice: bool, env: Env) -> tuple[Replay, np.ndarray]:
-    """A replay with only these steps' frames, and where a second replay shows anything else."""
-    frames, divergence = replay(take, env)
-    again = replay(take, env) if twice else Replay(frames, "")
-    divergence = divergence or again.divergence
-    return Replay(frames[[] if divergence else steps], divergence), differing_pixels(frames, again.frames)
+    """A replay with only these steps, and where a second replay shows anything else."""
+    first = replay(take, env)
+    again = replay(take, env) if twice else first
+    divergence = first.divergence or again.divergence
+    kept = steps[:0] if divergence else steps
+    return Replay(first.frames[kept], first.states[kept], divergence), differing_pixels(first.frames, again.frames)
 
 
 def divergent(setup: Setup, how: str) -> Refusal:
@@ -145,27 +149,42 @@ class Recording:
     def frames(self, setup: Setup, num_workers: int | None = None) -> np.ndarray:
         """The anchors under a view, (anchors, frames, size, size, channels). What was not drawn is replayed."""
         check_room(len(self.episode), setup)
-        view = drawable(setup)
-        key = view.view_key
+        view = drawable(setup).stateless
         anchors = np.empty((len(self.episode), *setup.shape), np.uint8)
+        for rows, frames in self.gather(view, view.view_key, lambda packed: unpack(packed, view.shape), num_workers):
+            anchors[rows] = finish(frames, setup)
+        return anchors
+
+    def states(self, setup: Setup, num_workers: int | None = None) -> np.ndarray:
+        """The setup's state at each anchor, (anchors, numbers). Unless the driver took the same, it is replayed."""
+        states = np.empty((len(self.episode), setup.state_size), np.float32)
+        if setup.state:
+            read = partial(np.frombuffer, dtype=np.float32)
+            for rows, some in self.gather(drawable(setup), setup.state_key, read, num_workers):
+                states[rows] = some
+        return states
+
+    def gather(
+        self, view: Setup, key: str, read: Callable[[bytes], np.ndarray], num_workers: int | None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each take's rows of the anchors, and their states if the view has any, or else their frames."""
         by_episode = np.argsort(self.episode, kind="stable")
         starts = np.searchsorted(self.episode[by_episode], range(1, len(self.takes)))
         undrawn = defaultdict(list)
         for take, rows in zip(self.takes, np.split(by_episode, starts), strict=True):
             steps = self.step[rows].tolist()
             if steps and key in take.drawn.get(steps[0], ()):
-                anchors[rows] = finish(np.array([unpack(take.drawn[step][key], view.shape) for step in steps]), setup)
+                yield rows, np.array([read(take.drawn[step][key]) for step in steps])
             elif steps:
                 undrawn[take.task].append((take.bare(), rows))
         for task, wanted in undrawn.items():
-            for rows, frames in self.replays(view.under(task=task), wanted, num_workers):
-                anchors[rows] = finish(frames, setup)
-        return anchors
+            for rows, replayed in self.replays(view.under(task=task), wanted, num_workers):
+                yield rows, replayed.states if view.state else replayed.frames
 
     def replays(
         self, view: Setup, wanted: list[tuple[Take, np.ndarray]], num_workers: int | None
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each take's rows of the anchors, and their frames.
+    ) -> Iterator[tuple[np.ndarray, Replay]]:
+        """Each take's rows of the anchors, and its replay at those steps.
 
         Rewards can be too rare to tell two episodes apart, so the first few of a user's env are replayed twice. A
         clock or a HUD may then waver in its corner, but what takes part in the play wavers all over the picture.
@@ -176,13 +195,13 @@ class Recording:
         wavering = np.zeros((view.size, view.size), bool)
         with closing(visit_all(view, jobs, num_workers)) as results:
             bar = tqdm(wanted, view.label, unit="episode", delay=1)
-            for (take, rows), ((frames, divergence), differing) in zip(bar, results, strict=True):
+            for (take, rows), (replayed, differing) in zip(bar, results, strict=True):
                 wavering |= differing
-                if divergence:
-                    raise divergent(view, f"with seed {take.seed}, {divergence}")
+                if replayed.divergence:
+                    raise divergent(view, f"with seed {take.seed}, {replayed.divergence}")
                 if wavering.mean() > MAX_WAVERING:
                     raise divergent(view, f"the same seeds and actions changed {wavering.mean():.0%} of the picture")
-                yield rows, frames
+                yield rows, replayed
 
     def sample(self) -> tuple[Take, np.ndarray]:
         """A take that is quick to replay, and the rows of the anchors that it shows."""
@@ -196,7 +215,7 @@ class Solo(NamedTuple):
     """An agent's play in its own environment. All but `seeds` have a row for each step, in order."""
 
     frames: np.ndarray  # that followed the step
-    buttons: np.ndarray  # actions as the game numbers them, whatever the task
+    buttons: np.ndarray  # actions as the game numbers them, whatever the task; a pad's are one-hot for each button
     rewards: np.ndarray
     episode: np.ndarray
     seeds: np.ndarray  # of the episodes

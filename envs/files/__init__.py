@@ -137,6 +137,11 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         raise Refusal(f"{path} is not a readable {kind} file (it is {cause}): make it again") from error
 
 
+def format_needed(setup: dict[str, Any]) -> int:
+    """The oldest format that can hold a stored setup. A reader of the first knows of no state, and of one camera."""
+    return 2 if setup.get("state") or setup.get("camera") else 1
+
+
 def portable(value: Any) -> Any:
     """A flag's value as files record it: a path loses the names of the current folder and the home directory."""
     if isinstance(value, list):

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from envs.gym_state import Observation, batched
 from envs.playing.homes import move_in, open_homes
 from envs.setups import Setup
 from envs.suites import Env
 
 Result = TypeVar("Result")
-Policy = Callable[[np.ndarray], np.ndarray]  # a batch of observations to the controller's outputs for each
-Turns = Generator[np.ndarray, np.ndarray, Result]  # it yields an observation, and is sent the policy's outputs for it
+Policy = Callable[..., np.ndarray]  # a batch of frames, and of states if there are any, to the controller's outputs
+Turns = Generator[Observation, np.ndarray, Result]  # it yields an observation, and is sent the outputs for it
 
 LANES = 16  # in a team
 POLICY_IN_LANES = 4  # a small policy takes as long over a batch as this many lanes take over a step
@@ -34,11 +35,11 @@ class Lanes:
         self.envs: dict[int, Env] = {}
         self.turns: dict[int, Turns[Any]] = {}
 
-    def advance(self, orders: dict[int, Any]) -> dict[int, np.ndarray | Finished]:
+    def advance(self, orders: dict[int, Any]) -> dict[int, Observation | Finished]:
         """Each lane's order is a new job, or the outputs for its last observation."""
         return {lane: self.advance_lane(lane, order) for lane, order in orders.items()}
 
-    def advance_lane(self, lane: int, order: Any) -> np.ndarray | Finished:
+    def advance_lane(self, lane: int, order: Any) -> Observation | Finished:
         if lane not in self.envs:
             env = move_in(self.setup.make, lane, self.setup.suite.lives_apart)
             self.envs[lane] = self.opened.enter_context(env)
@@ -110,6 +111,6 @@ def side_by_side(
                     observations[lane] = reply
             orders: dict[int, Any] = {}
             if observations:
-                outputs = policy(np.array(list(observations.values())))
+                outputs = policy(*batched(observations.values()))
                 orders.update(zip(observations, outputs, strict=True))
             send_out(team, orders)

@@ -5,7 +5,8 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -17,6 +18,8 @@ from envs.files.fingerprints import bytes_hash, file_hash, fingerprint, source_h
 from envs.files.usage import USES, inputs, is_users, loaded_modules, loaded_sources
 from envs.gym_ids import defining_modules
 from envs.gym_pictures import MAX_BLANK_STEPS, is_blank
+from envs.gym_state import Observation, Observed, choose_parts, frames_and_state
+from envs.names import Refusal
 from envs.playing.actions import random_action
 from envs.playing.episodes import VALIDATION_SEEDS
 from envs.playing.homes import visit
@@ -28,7 +31,7 @@ STEPS = 32
 
 class Sight(NamedTuple):
     actions: Any  # the space of them
-    source: str  # where the picture comes from, in words
+    source: str  # where the picture and the state come from, in words
     own_stack: int  # the frames that the env itself gives at each step
     observations: np.ndarray  # a few, from random play
 
@@ -39,7 +42,7 @@ class Sight(NamedTuple):
         return {f"frame {index + 1} of {count}": self.observations[:, index] for index in range(count)}
 
 
-def random_play(env: Env) -> Iterator[tuple[np.ndarray, Any, bool]]:
+def random_play(env: Env) -> Iterator[tuple[Observation, Any, bool]]:
     """Each step's observation and reward, and whether it ended an episode."""
     rng = np.random.default_rng(0)
     for seed in VALIDATION_SEEDS:
@@ -51,23 +54,32 @@ def random_play(env: Env) -> Iterator[tuple[np.ndarray, Any, bool]]:
             yield observation, reward, is_over
 
 
-def watch(env: Env) -> Sight:
+def watch(state: Container[str], env: Env) -> Sight:
     """It plays on past any blank start, until there is a picture or the env's own guard gives up."""
     seen = []
     for observation, _, _ in islice(random_play(env), STEPS + MAX_BLANK_STEPS):
-        seen.append(observation)
+        seen.append(frames_and_state(observation)[0])
         if len(seen) >= STEPS and not is_blank(seen[-1][-1], seen[-2][-1]):
             break
     samples = np.array(seen[-STEPS:][3::4])
     if not env.has_wrapper_attr("reader"):
         return Sight(env.action_space, "the game's screen", 1, samples)
     reader = env.get_wrapper_attr("reader")
-    return Sight(env.action_space, reader.description, len(reader.frames), samples)
+    return Sight(env.action_space, reader.description(state), len(reader.frames), samples)
 
 
 def look(setup: Setup) -> Sight:
     """What an agent sees. An env that cannot be made, drawn or seen is refused."""
-    return visit(setup, watch)
+    return visit(setup, partial(watch, setup.state))
+
+
+def observing(setup: Setup, words: Sequence[str] | None) -> Observed:
+    """The picture and the state that words name among the parts of an observation. None is the env's usual ones."""
+    if "camera" not in setup.suite.settings:
+        if words:
+            raise Refusal(f"{setup.env_id} gives its screen and nothing else: leave out what to observe")
+        return Observed([], {})
+    return visit(replace(setup, camera="", state={}), partial(choose_parts, words))
 
 
 def own_stack(setup: Setup) -> dict[str, Any]:
@@ -79,7 +91,8 @@ def own_stack(setup: Setup) -> dict[str, Any]:
 def play_hash(env: Env) -> str:
     played = hashlib.sha256()
     for observation, reward, is_over in islice(random_play(env), STEPS):
-        played.update(observation.tobytes() + f"{reward:.6g} {is_over}".encode())
+        frames, state = frames_and_state(observation)
+        played.update(frames.tobytes() + state.tobytes() + f"{reward:.6g} {is_over}".encode())
     return played.hexdigest()
 
 
@@ -117,5 +130,6 @@ def env_code(setup: Setup) -> str:
     """A hash of what decides an env's play. For a user's, that takes in what a short play loads, opens and shows."""
     if not setup.suite.lives_apart:
         return setup.code
-    plain = Setup(setup.env_id, setup.look, setup.task, size=48, frame_stack=1, pixels=setup.pixels)
+    plain = Setup(setup.env_id, setup.look, setup.task, size=48, frame_stack=1)
+    plain = plain.under(pixels=setup.pixels, camera=setup.camera, state=setup.state)
     return fingerprint(setup.code, visit(plain, partial(survey, setup.env_id)))
