@@ -25,6 +25,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
@@ -1235,7 +1236,11 @@ def respelled(argv: list[str]) -> list[str]:
 
 
 def parse_flags(argv: list[str], defaults: dict[str, Any]) -> Args:
-    return tyro.cli(Args, args=respelled(argv), default=Args(**defaults), description=__doc__)
+    words = respelled(argv)
+    after_each = [words[place + 1 :] for place, word in enumerate(words) if word == "--observe"]
+    keys = [key for rest in after_each for key in takewhile(lambda word: not word.startswith("--"), rest)]
+    words += ["--observe", *keys] if keys else []  # of a flag that is given twice, tyro takes only the last
+    return tyro.cli(Args, args=words, default=Args(**defaults), description=__doc__)
 
 
 def flags_of_run(typed: Args) -> dict[str, Any]:
@@ -1275,7 +1280,7 @@ def observed(args: Args) -> dict[str, Any]:
     """--observe spelled in full, and the settings that it stands for."""
     words = observed_by_start(args) if args.init_from and args.observe is None else args.observe
     names, settings = envs.observing(make_setup(args), words)
-    return {"observe": names, **settings}
+    return settings | {"observe": names if words is not None or settings["state"] else None}
 
 
 def parse_args(argv: list[str]) -> Args:

@@ -119,6 +119,11 @@ def test_keys_are_read_as_people_and_sweeps_write_them(shows, words):
     assert list(shows(RICH, words=words).counts.items()) == [("arm.grip", 2), ("gear", 3)]
 
 
+def test_the_flag_may_be_repeated_and_a_sweep_may_leave_it_unset():
+    assert ppo_gym.parse_flags(["--observe", "a", "--seed", "2", "--observe=b"], {}).observe == ["a", "b"]
+    assert ppo_gym.parse_flags(["--observe=None"], {}).observe is None
+
+
 def test_the_picture_alone_is_a_plain_array(shows):
     assert shows(RICH, words=["image"]).reset()[0].shape == (1, 32, 32, 3)
 
