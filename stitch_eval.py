@@ -1244,7 +1244,8 @@ def lineup(encoder: Player, controller: Player, sources: Sources, count: int | N
     if args.baselines:
         entries.insert(0, Entry("own", left_whole(controller, controller), is_baseline=True))
     if args.baselines and not encoder.name.startswith("untrained:"):
-        control = untrained(controller, encoder.setup.visual, args.seed, encoder.setup.background)
+        same_picture = controller.under(pixels=encoder.setup.pixels, camera=encoder.setup.camera)
+        control = untrained(same_picture, encoder.setup.visual, args.seed, encoder.setup.background)
         method = "local" if args.methods == ["local"] else "default"
         check_sizes(control, controller, candidates(method, control, controller, sources, count), count, sources)
         [stitched] = join(control, controller, [method], sources, count)
@@ -1413,6 +1414,7 @@ def as_anchors(anchors: Any, encoder: Player, controller: Player) -> envs.Anchor
         raise Refusal("anchors must be None, an anchor file, or a pair of arrays, pictures, folders or videos")
     if len(anchors) == 2 and all(isinstance(side, str | os.PathLike) for side in anchors):
         control = controller.setup.under(encoder.setup.visual, background=encoder.setup.background)
+        control = control.under(pixels=encoder.setup.pixels, camera=encoder.setup.camera)
         views = [encoder.setup] if control.view == encoder.setup.view else [encoder.setup, control]
         pairs = envs.read_pairs(anchors[0], anchors[1], views, controller.setup)
         envs.check_sides(pairs, encoder.setup, controller.setup)

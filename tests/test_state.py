@@ -274,9 +274,10 @@ def test_pictures_have_no_state_so_others_stand_in_and_the_script_says_so(traine
         for seed in range(50):
             Image.fromarray(Signal(sky).reset(seed=seed)[0][key]).save(f"{name}/{seed}.png")
     pair = ("--encoders", trained / "night", "--controllers", trained / "day", "--pairs", "night", "day")
-    call(stitch_eval, *pair, "--methods", "tuned", *BRIEF)
+    call(stitch_eval, *pair, "--methods", "tuned", *BRIEF, "--baselines")
     assert capsys.readouterr().out.count("stand in for the true ones") == 1
-    assert {row["score"] for row in rows("scores.csv")} == {"1.0"}
+    scores = [row["score"] for row in rows("scores.csv") if row["method"] != "naive"]
+    assert scores == ["1.0"] * 6, "the untrained control too, which must see the encoder's camera"
 
 
 @pytest.mark.slow
