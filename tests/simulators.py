@@ -21,7 +21,13 @@ BRIEFLY = ("--num-envs", 2, "--num-steps", 16, "--total-timesteps", 128, "--eval
 # The id, the task, a second look, the frame skip, and the simulator's own picture of `observation`.
 SIMULATORS = {
     "mujoco": ("InvertedPendulum-v5", "width=64, height=64", "camera_id=-1", 1, "env.render()"),
-    "dm_control": ("examples.control_suite:Control-v0", "max_episode_steps=80", "camera=1", 4, "env.render()"),
+    "dm_control": (
+        "examples.control_suite:Control-v0",
+        "max_episode_steps=80",
+        "colours=warm, shift=0.5",
+        4,
+        "env.render()",
+    ),
     "highway": ("highway_env:highway-fast-v0", "max_episode_steps=8", "inverted", 1, "env.render()"),
     "vizdoom": (
         "vizdoom.gymnasium_wrapper:VizdoomBasic-v1",
@@ -83,8 +89,11 @@ def test_from_training_to_an_export(env_id, task, look, skip, picture):
         assert_not_blank(panel[:, 10:-10])
 
     call(export_agent, "stitched", "--out", "stitched.onnx")
-    [found] = onnxruntime.InferenceSession("stitched.onnx").run(["logits"], {"observations": anchors["frames_1"]})
-    assert found == pytest.approx(stitch_eval.load_agent("stitched").network.policy(anchors["frames_1"]), abs=1e-3)
+    inputs = {"observations": anchors["frames_1"]}
+    if "vizdoom" in env_id:  # its game variables
+        inputs["state"] = anchors["state"]
+    [found] = onnxruntime.InferenceSession("stitched.onnx").run(["logits"], inputs)
+    assert found == pytest.approx(stitch_eval.load_agent("stitched").network.policy(*inputs.values()), abs=1e-3)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux runs with no display")
