@@ -135,7 +135,8 @@ def test_help_names_every_flag(script, capsys):
         call(script, "--help")
     text = capsys.readouterr().out
     assert stop.value.code == 0
-    assert all(f"--{one.name.replace('_', '-')}" in text for one in fields(script.Args))
+    flags = [one.name for one in fields(script.Args) if one.name not in ("camera", "state", "pad")]  # the env's own
+    assert all(f"--{name.replace('_', '-')}" in text for name in flags)
 
 
 def as_agent(path):
