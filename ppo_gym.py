@@ -73,8 +73,12 @@ class Args:
     """the other keys that are observed, and how many numbers each has"""
     pad: tyro.conf.Suppress[list[int]] = field(default_factory=list)
     """for MultiBinary or MultiDiscrete actions, how many positions each button has"""
+    coarse: tyro.conf.Suppress[bool] = False
+    """whether it goes on from a file of 0.2.0, and so has that file's encoder"""
 
     # The agent
+    motion: int = 4
+    """the change between frames is magnified this many times, so that a small speed shows"""
     head: Literal["absolute", "relative"] = "absolute"
     """give the controller the latent itself, or its cosine similarity to each anchor's latent"""
     anchors: str | None = None
@@ -97,7 +101,7 @@ class Args:
     """agent decisions to train for, rounded down to whole rollouts"""
     optimizer: Literal["muon", "adam"] = "muon"
     """`muon` orthogonalises the steps of the hidden layers, and needs fewer samples"""
-    learning_rate: float = 1e-3
+    learning_rate: float = 3e-3
     """the optimiser's step size"""
     anneal_lr: bool = True
     """lower the learning rate linearly to zero"""
@@ -111,7 +115,7 @@ class Args:
     """passes over each rollout"""
     gamma: float = 0.95
     """the discount for each step"""
-    gae_lambda: float = 0.9
+    gae_lambda: float = 0.8
     """how far advantages look ahead before they trust the critic"""
     clip_coef: float = 0.2
     """how far an action's probability ratio may move from 1 and still be rewarded"""
@@ -121,8 +125,8 @@ class Args:
     """standardise the advantages in each minibatch"""
     ent_coef: float = 0.01
     """the weight of the entropy bonus"""
-    vf_coef: float = 0.5
-    """the weight of the critic's loss"""
+    vf_coef: float = 8.0
+    """the weight of the critic's loss, which is what teaches the encoder to see"""
     max_grad_norm: float = 0.5
     """longer gradients are shortened to this; 0 leaves them as they are"""
 
@@ -186,14 +190,17 @@ class Encoder(nn.Module):
 
     centre: Tensor
 
-    def __init__(self, layers: nn.Sequential, centre: list[float], scale: float) -> None:
+    def __init__(self, layers: nn.Sequential, centre: list[float], scale: float, motion: int = 1) -> None:
         super().__init__()
         self.layers = layers
         self.scale = scale
+        self.motion = motion
         self.register_buffer("centre", torch.tensor(centre))  # a value for each colour
 
     def forward(self, observations: Tensor) -> Tensor:
-        planes = [plane for frame in observations.unbind(1) for plane in frame.unbind(-1)]
+        *older, newest = observations.short().unbind(1)
+        frames = (*(newest.add(frame - newest, alpha=self.motion) for frame in older), newest)
+        planes = [plane for frame in frames for plane in frame.unbind(-1)]
         pixels = torch.stack(planes, dim=-1)  # three times as fast as `cat` on the frames
         rows = pixels.flatten(2).float()  # subtracting along whole rows is quicker than along a few channels
         rows.sub_(self.centre.repeat(rows.shape[2] // 3)).div_(self.scale)
@@ -320,13 +327,25 @@ def orthogonal(layer: Any, gain: float = 2**0.5) -> Any:
     return layer
 
 
+def moments(places: int) -> nn.Linear:
+    """Each square feature map's sum, and its sums weighted by x and by y: how much of a thing there is, and where."""
+    side = math.isqrt(places)
+    y, x = torch.cartesian_prod(*[torch.linspace(-1, 1, side)] * 2).T
+    layer = nn.Linear(places, 3, bias=False).requires_grad_(False)
+    layer.weight.copy_(torch.stack([x, y, torch.ones(places)]) / side)
+    return layer
+
+
 def make_encoder(args: Args) -> Encoder:
     layers = nn.Sequential(
-        orthogonal(nn.Conv2d(3 * args.frame_stack, 16, 4, stride=4)), nn.ReLU(),
-        orthogonal(nn.Conv2d(16, 32, 4, stride=2)), nn.ReLU(),
-        orthogonal(nn.Conv2d(32, 32, 3)), nn.Flatten(),
+        orthogonal(nn.Conv2d(3 * args.frame_stack, 16, 4, stride=2)), nn.ReLU(),
+        orthogonal(nn.Conv2d(16, 32, 3, stride=2)), nn.ReLU(),
+        orthogonal(nn.Conv2d(32, 32, 3)), nn.ReLU(),
+        nn.Flatten(2),
     )  # fmt: skip
-    return Encoder(layers, centre=[128.0] * 3, scale=64.0)
+    encoder = Encoder(layers, centre=[128.0] * 3, scale=64.0, motion=args.motion)
+    layers.extend([moments(latent_width(encoder, args)), nn.Flatten()])
+    return encoder
 
 
 def make_actor(args: Args, hidden: int, num_outputs: int) -> nn.Module:
@@ -348,7 +367,7 @@ def make_state_layers(size: int, hidden: int) -> tuple[nn.Sequential, nn.Sequent
 
 def make_agent(args: Args, num_outputs: int) -> Agent:
     """The actor gives a logit for each discrete action, or a continuous action's means and then its log deviations."""
-    encoder = make_encoder(args).eval()
+    encoder = coarse_encoder(args) if args.coarse else make_encoder(args)
     width = latent_width(encoder, args)
     head: nn.Module = nn.Identity()
     if args.head == "relative":
@@ -367,7 +386,7 @@ def make_agent(args: Args, num_outputs: int) -> Agent:
 def latent_width(encoder: Encoder, args: Args) -> int:
     observation = torch.zeros(1, args.frame_stack, args.size, args.size, 3, dtype=torch.uint8)
     try:
-        return encoder(observation).shape[1]
+        return encoder.eval()(observation).shape[-1]
     except RuntimeError as error:
         raise Refusal(f"the encoder fails on frames of {args.size} px ({error}): change --size or its layers") from None
 
@@ -689,6 +708,8 @@ def experiment(args: Args) -> None:
     continuous = envs.is_continuous(sight.actions)
     args.pad = sight.actions.sizes if isinstance(sight.actions, envs.Pad) else []
     agent = make_agent(args, 2 * sight.actions.shape[0] if continuous else int(sight.actions.n))
+    usual_colour = np.median(sight.observations, axis=(0, 1, 2, 3))  # or a bright background would drown the rest
+    agent.encoder.centre.copy_(torch.from_numpy(usual_colour))
     if continuous:
         learn_one_deviation(agent.controller.actor)
     check_memory(args, setup, agent)
@@ -1017,7 +1038,7 @@ def describe(layer: nn.Module) -> dict[str, Any]:
 
 def describe_agent(agent: Agent, setup: envs.Setup) -> dict[str, Any]:
     """All that another script needs to rebuild an agent, and to check that it has."""
-    inputs = {"per_frame": False, "scale": agent.encoder.scale, "motion": 1}
+    inputs = {"per_frame": False, "scale": agent.encoder.scale, "motion": agent.encoder.motion}
     probe = setup.probe()
     logits = agent.policy(*probe.values())
     return {
@@ -1047,6 +1068,21 @@ def load_torch(path: Path, kind: str) -> dict[str, Any]:
         if content["format_version"] > FORMAT_VERSION:
             raise Refusal(f"{path} has format {content['format_version']}, newer than this release reads: upgrade")
         return content
+
+
+def upgraded(settings: dict[str, Any]) -> dict[str, Any]:
+    """The encoder of a stored run. Those of 0.2.0 had another, and no settings to say so."""
+    return {"coarse": settings.get("coarse", True), "motion": settings.get("motion", 1)}
+
+
+def coarse_encoder(args: Args) -> Encoder:
+    """The layers that a checkpoint of 0.2.0 holds the weights of, and does not describe."""
+    layers = nn.Sequential(
+        nn.Conv2d(3 * args.frame_stack, 16, 4, stride=4), nn.ReLU(),
+        nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(),
+        nn.Conv2d(32, 32, 3), nn.Flatten(),
+    )  # fmt: skip
+    return Encoder(layers, centre=[128.0] * 3, scale=64.0, motion=args.motion)
 
 
 def is_joined(file: dict[str, Any]) -> bool:
@@ -1097,6 +1133,7 @@ def take_layers(agent: Agent, file: dict[str, Any]) -> None:
         layers.append(build(file["bridge"]))
     agent.encoder.layers = layers
     agent.encoder.scale = file["encoder"]["scale"]
+    agent.encoder.motion = file["encoder"]["motion"]
     agent.controller.layers = build(file["controller"]["layers"])
     agent.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -1190,6 +1227,7 @@ def start_wandb(args: Args, name: str, run_id: str | None = None) -> Any:
 
 RANGES: dict[str, tuple[float, float]] = {
     "seed": (0, 2**32),
+    "motion": (1, 64),
     "num_anchors": (2, 100_000),
     "total_timesteps": (1, 10**11),
     "eval_every": (0, 10**11),
@@ -1286,6 +1324,7 @@ def observed(args: Args) -> dict[str, Any]:
 def parse_args(argv: list[str]) -> Args:
     typed = parse_flags(argv, {})
     defaults = flags_of_run(typed) if typed.resume else {}
+    defaults |= upgraded(defaults) if typed.resume else {}
     args = parse_flags(argv, defaults)
     if not args.env_id:
         raise Refusal("name an env with --env-id, or a run with --resume")
@@ -1294,7 +1333,9 @@ def parse_args(argv: list[str]) -> Args:
     if suite is not GYM:
         raise Refusal(f"{args.env_id} has a trainer of its own: use {envs.command(suite.trainer)}")
     if not args.resume:
-        defaults = flags_of_start(args) if args.init_from else {}
+        if args.init_from:
+            start = load_torch(files.agent_path(args.init_from), "agent")
+            defaults = flags_of_start(args) | upgraded(start["controller"]["settings"])
         args = parse_flags(argv, defaults)
         seen = observed(args)
         defaults = envs.own_stack(make_setup(replace(args, **seen))) | defaults

@@ -13,9 +13,9 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from dm_control import suite
+from dm_control import mujoco, suite
 
-SIDE = 48
+HEIGHT, WIDTH = 96, 128  # shrinking this smooths its edges, so that a slight move shows
 PLAIN = {"shadow": False, "reflection": False}  # with no graphics card, these take most of a frame's time
 COLOURS = {"plain": [0, 1, 2], "warm": [2, 1, 0], "green": [1, 2, 0]}  # where red, green and blue are taken from
 
@@ -35,12 +35,12 @@ class Control(gym.Env[dict[str, Any], np.ndarray]):
     ) -> None:
         self.env = suite.load(domain, goal)
         self.hidden = [hide] if hide else []
-        self.camera = camera
         self.render_mode = render_mode
         self.metadata = self.metadata | {"render_fps": 1 / self.env.control_timestep()}
 
         model = self.env.physics.model
         model.vis.quality.offsamples = 0
+        model.vis.quality.shadowsize = 0
         for paint in (model.mat_rgba[:, :3], model.geom_rgba[:, :3], model.tex_data.reshape(-1, 3)):
             paint[:] = paint[:, COLOURS[colours]]
         for name in self.hidden:
@@ -50,6 +50,7 @@ class Control(gym.Env[dict[str, Any], np.ndarray]):
             model.cam_pos[camera] += shift * right
             model.cam_pos0[camera] += shift * right  # for a camera that follows a body
             model.cam_poscom0[camera] += shift * right
+        self.camera = mujoco.Camera(self.env.physics, HEIGHT, WIDTH, camera)
 
         actions = self.env.action_spec()
         self.action_space = gym.spaces.Box(actions.minimum, actions.maximum, actions.shape, np.float64)
@@ -72,7 +73,7 @@ class Control(gym.Env[dict[str, Any], np.ndarray]):
         return self.numbers(step), step.reward, terminated, step.last() and not terminated, {}
 
     def render(self) -> Any:
-        return self.env.physics.render(SIDE, SIDE, self.camera, render_flag_overrides=PLAIN)
+        return self.camera.render(render_flag_overrides=PLAIN).copy()
 
     def close(self) -> None:
         self.env.close()

@@ -6,40 +6,74 @@ cd "$(dirname "$0")/.."
 python=${PYTHON:-python}
 out=${OUT:-results}
 one_core=(--num-workers 1 --device cpu)
+pairs=(40 400 4000)
 
 # Two agents, with a look and a seed each, stitched both ways. Takes a name, the second look, then the trainer's flags.
 both_ways() {
     local first=runs/gym/$1_1 second=runs/gym/$1_2
     "$python" ppo_gym.py "${@:3}" "${one_core[@]}" --seed 1 --run-dir "$first"
     "$python" ppo_gym.py "${@:3}" "${one_core[@]}" --seed 2 --run-dir "$second" --visual "$2"
-    local flags=(--baselines --episodes "$episodes" --out "$out/gym_scores.csv" --device cpu ${module:+--script "$module"})
-    "$python" stitch_eval.py --encoders "$second" --controllers "$first" "${flags[@]}"
-    "$python" stitch_eval.py --encoders "$first" --controllers "$second" "${flags[@]}"
+    score --encoders "$second" --controllers "$first" --baselines --num-anchors "${pairs[@]}"
+    score --encoders "$first" --controllers "$second" --baselines --num-anchors "${pairs[@]}"
+    random_play "$first"
+}
+
+score() {
+    "$python" stitch_eval.py "$@" --episodes "$episodes" --out "$out/gym_scores.csv" --device cpu ${module:+--script "$module"}
+}
+
+random_play() {
+    "$python" - "$1" "$episodes" $module <<'PYTHON'
+import sys
+import numpy as np
+import envs
+from stitch_eval import load_agent
+
+agent = load_agent(sys.argv[1], sys.argv[3:], device="cpu")
+rng = np.random.default_rng(0)
+width = agent.network.policy(*agent.setup.probe().values()).shape[1]
+episodes = envs.play(agent.setup, lambda seen, *_: rng.uniform(-1, 1, (len(seen), width)), range(1, int(sys.argv[2]) + 1))
+print(f"Random play scores {np.mean([episode.score for episode in episodes]):.3g}.")
+PYTHON
 }
 
 catch() {
-    local module=examples.catch episodes=100
+    local module=examples.catch episodes=100 pairs=(4000)
     both_ways catch theme=night --env-id $module:Catch-v0 --total-timesteps 50000
-    both_ways catch_continuous theme=night --env-id $module:CatchContinuous-v0 --total-timesteps 50000
 }
 
 minigrid() {
-    local module=minigrid episodes=50
+    local module=minigrid episodes=50 pairs=(4000)
     both_ways minigrid inverted --env-id $module:MiniGrid-LavaGapS7-v0 --frame-stack 1
 }
 
 pendulum() {
-    local module="" episodes=30
+    local module="" episodes=30 pairs=(4000)
     both_ways pendulum inverted --env-id Pendulum-v1 --frame-skip 2
-    "$python" - <<'PYTHON'
-import numpy as np
-import envs
+}
 
-rng = np.random.default_rng(0)
-setup = envs.Setup("Pendulum-v1", "plain", frame_skip=2)
-episodes = envs.play(setup, lambda seen: rng.uniform(-1, 1, (len(seen), 2)), range(1, 31))
-print(f"Random play scores {np.mean([episode.score for episode in episodes]):.0f}.")
-PYTHON
+cartpole() {
+    local module=examples.control_suite episodes=10
+    both_ways cartpole "colours=warm, shift=0.3" --env-id $module:Control-v0 --frame-skip 8
+}
+
+lander() {
+    local module="" episodes=30
+    both_ways lander inverted --env-id LunarLander-v3 --frame-skip 4 --gamma 0.97 --total-timesteps 230400
+}
+
+doom() {
+    local module=vizdoom.gymnasium_wrapper episodes=50
+    both_ways doom render_hud=True --env-id $module:VizdoomBasic-v1 --task frame_skip=4 --frame-stack 1
+}
+
+reacher() {
+    local module=examples.control_suite episodes=50
+    local task="domain=reacher, goal=easy, hide=target, max_episode_steps=200"
+    local flags=(--env-id $module:Control-v0 --task "$task" --frame-skip 4 --total-timesteps 51200)
+    both_ways reacher colours=warm "${flags[@]}" --observe target
+    "$python" ppo_gym.py "${flags[@]}" "${one_core[@]}" --run-dir runs/gym/reacher_untold
+    score --controllers runs/gym/reacher_untold
 }
 
 # Validation curves on CarRacing's `slow`, from nothing and from an agent of the standard task with its encoder frozen.
@@ -61,7 +95,7 @@ for run in map(pathlib.Path, sys.argv[1:]):
 PYTHON
 }
 
-parts=(catch minigrid pendulum reuse)
+parts=(catch minigrid pendulum cartpole lander doom reacher reuse)
 for part in "${@:-none}"; do
     [[ " ${parts[*]} " == *" $part "* ]] || { echo "error: name one or more of: ${parts[*]}" >&2; exit 1; }
 done
