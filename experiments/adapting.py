@@ -1,4 +1,4 @@
-"""Measure both ways of adapting on the agents in pretrained/, and print the tables of docs/adapting.md.
+"""Measure repaint and distil on the agents in pretrained/, and print the tables of docs/adapting.md.
 
     python experiments/adapting.py --parts colours multicolour changes sources distil any pictures
     python experiments/adapting.py
@@ -33,11 +33,13 @@ from envs.changes import CHANGES
 from envs.playing import video
 from stitch_eval import Player
 from tools.distil import distil
+from tools.imitate import imitate
 from tools.repaint import repaint
 
 ROOT = Path(__file__).resolve().parent.parent
 COLOURS = ("d6421b", "4c69d0", "731755", "99d0ba", "fe30e1")  # drawn at random; nothing was tuned on them
 PHOTOGRAPHS = ("rocket", "immunohistochemistry", "hubble_deep_field", "astronaut", "coffee", "chelsea")
+KNOCKED = "green+mirrored+tilted+dimmed"
 CARS = ("carracing_green", "carracing_red", "carracing_blue_slow")
 GAMES = ("pong", "boxing", "breakout")
 EPISODES = {"carracing": 6, "pong": 2, "boxing": 2, "breakout": 3}  # under each colour or change
@@ -127,31 +129,13 @@ def changes(folder: Path) -> Iterator[Row]:
             yield from repainted(name, change, f"{load(name).setup.visual}+{change}", place)
 
 
-def film_random_play(setup: envs.Setup, path: Path) -> Path:
-    """A compressed recording of the screen, as a user with no simulator might have."""
-    rng = np.random.default_rng(0)
-    pictures = []
-    with setup.make() as env:
-        for seed in envs.ANCHOR_SEEDS[-15:]:
-            env.reset(seed=seed)
-            for action in rng.integers(env.action_space.n, size=33).repeat(3):  # type: ignore[attr-defined]
-                env.step(action)
-                pictures.append(np.asarray(env.render()))
-    files.write_file(path, video.encode(pictures, pictures[0].shape, Fraction(15), path.suffix))
-    return path
-
-
 def on_implied_anchors(encoder: Player, controller: Player, path: Path) -> Player:
     repaint(controller, encoder.setup.visual, save_anchors=path)
     return stitch_eval.stitch(encoder, controller, path)
 
 
 def sources(folder: Path) -> Iterator[Row]:
-    """A recording in place of a simulator, and implied pairs in place of true ones."""
-    for name in ("carracing_green", "pong_plain"):
-        recording = film_random_play(load(name).setup.under(COLOURS[0]), folder / f"{name}.mp4")
-        from_video = partial(repaint, load(name), COLOURS[0], recording, keep=True)
-        yield from measure(name, COLOURS[0], range(1, 7), {"repaint from a video": from_video})
+    """Implied pairs in place of true ones."""
     for seen, name in (("pong_green", "pong_plain"), ("pong_plain", "pong_green")):
         pair = load(seen), load(name)
         methods: dict[str, Make] = {
@@ -222,15 +206,20 @@ PARTS = {
 }
 
 
+def film(path: Path, agent: Player, adapted: Player, label: str) -> None:
+    panels = []
+    for name, player in {"as trained": agent, "a new look": agent.under(adapted.setup.visual), label: adapted}.items():
+        [episode] = player.play([1], sampled=None, max_steps=100)
+        panels.append((name, player.setup, episode))
+    envs.write_video(path, [panels])
+
+
 def draw(images: Path) -> None:
     agent = load("carracing_green")
-    (images / "repainted.png").unlink(missing_ok=True)
-    adapted = repaint(agent, "4b0082", sheet=images / "repainted.png")
-    panels = []
-    for label, player in {"as trained": agent, "a new look": agent.under("4b0082"), "repainted": adapted}.items():
-        [episode] = player.play([1], sampled=None, max_steps=100)
-        panels.append((label, player.setup, episode))
-    envs.write_video(images / "adapting.gif", [panels])
+    for label, adapt, visual in (("repainted", repaint, "4b0082"), ("imitated", imitate, KNOCKED)):
+        sheet = images / f"{label}.png"
+        sheet.unlink(missing_ok=True)
+        film(sheet.with_suffix(".gif"), agent, adapt(agent, visual, sheet=sheet), label)
 
 
 def print_table(rows: list[Row], pooled: bool) -> None:

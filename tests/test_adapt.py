@@ -20,7 +20,7 @@ from envs import Refusal
 from envs.anchors import driving
 from stitch_eval import Agent, Controller, Encoder, load_agent, stitch
 from tools import adapt, distil, repaint
-from tools.adapting import colours, trials, watching
+from tools.adapting import colours, new_looks, trials, watching
 
 PONG = PRETRAINED / "pong_plain"
 CAR = PRETRAINED / "carracing_green"
@@ -141,7 +141,8 @@ def test_the_map_is_fitted_to_frames_alone_and_repeats(monkeypatch):
         game = SimpleNamespace(reset=reset, step=step, action_space=env.action_space)
         return watching.watch("", watching.RANDOM_FRAMES, seed, game)
 
-    monkeypatch.setattr(repaint, "random_frames", sealed)
+    for module in (repaint, new_looks):
+        monkeypatch.setattr(module, "random_frames", sealed)
     assert repaint.repaint(agent, "red", keep=True).weights_hash == honest.weights_hash
     assert seeds["plain"] & seeds["red"] == {None}
 
@@ -165,7 +166,7 @@ def test_two_colours_can_swap_places(monkeypatch):
 
 
 @pytest.mark.slow
-def test_screenshots_in_any_order_serve_in_place_of_a_simulator(monkeypatch):
+def test_screenshots_in_any_order_and_of_any_size_are_repainted(monkeypatch):
     monkeypatch.setattr(colours, "STEPS", 300)
     agent = load(PONG)
     rng = np.random.default_rng(0)
@@ -178,16 +179,15 @@ def test_screenshots_in_any_order_serve_in_place_of_a_simulator(monkeypatch):
         env.step(rng.integers(6))
         doubled = env.render().repeat(2, axis=0).repeat(2, axis=1)
         cv2.imwrite(f"shots/{name}.png", doubled[..., ::-1])
-    call(adapt, PONG, "--frames", "shots", "--out", "new.pt")
+    call(adapt, PONG, "--frames", "shots", "--visual", "803080", "--method", "repaint", "--out", "new.pt")
     assert Path("new.repainted.png").exists()
-    assert agreement(load("new.pt").under("803080"), agent) > 0.85
+    assert agreement(load("new.pt"), agent) > 0.85
 
 
-def test_a_long_recording_is_thinned_from_end_to_end_and_says_so(monkeypatch, capsys):
+def test_a_long_recording_is_thinned_from_end_to_end(monkeypatch):
     monkeypatch.setattr(watching, "MAX_RECORDED", 120)
     save_pictures([np.full((4, 4, 3), level, np.uint8) for level in range(230)])
     assert watching.recorded_frames("shots", load(CAR).setup)[:, 0, 0, 0].tolist() == list(range(0, 230, 2))
-    assert "230 frames: using one in 2" in capsys.readouterr().out
 
 
 @pytest.fixture(params=["motion", "per_frame", "grey", "stitched", "relative"])
@@ -289,7 +289,7 @@ def scripted(monkeypatch, score, length):
     monkeypatch.setattr(stitch_eval.Player, "play", play)
     monkeypatch.setattr(trials, "ROUNDS", (6, 12, 24, 48))
     agent = load(CAR)
-    return agent, trials.Judge(agent, [lambda one: one.under("red")], "red"), played
+    return agent, trials.Judge(agent, ["red"], "red"), played
 
 
 @pytest.mark.parametrize(("spread", "length", "episodes"), [(1, 250, 6), (1, 50, 24), (900, 250, 48), (900, 2000, 12)])
@@ -314,10 +314,12 @@ def test_a_colour_that_hides_the_paddle_is_refused_and_the_users_picture_stays(m
     cut_episodes(monkeypatch, 400)
     Path("new").mkdir()
     Path("new/repainted.png").write_text("mine")
-    message = refusal(adapt, PONG, "--visual", "5cba5c", "--out", "new", "--save-anchors", "new/a.npz")
+    message = refusal(
+        adapt, PONG, "--visual", "5cba5c", "--method", "repaint", "--out", "new", "--save-anchors", "new/a.npz"
+    )
     own, unadapted, adapted, out = printed_scores(capsys)
     assert own > max(unadapted, adapted)
-    assert "--method distil" in message
+    assert "--method imitate" in message
     assert "--keep" in message
     assert sorted(path.name for path in Path("new").glob("[!.]*")) == ["repainted.2.png", "repainted.png"]
     assert Path("new/repainted.png").read_text() == "mine"
@@ -333,65 +335,6 @@ def test_too_short_a_distillation_is_refused_unless_it_is_kept(monkeypatch, caps
     call(adapt, *flags, "--keep")
     assert "Kept as asked" in capsys.readouterr().out
     assert load("new").setup.visual == "far"
-
-
-@pytest.mark.slow
-def test_a_recording_is_judged_in_the_env_and_the_better_of_two_fits_is_kept(monkeypatch, capsys):
-    """The maps stand for what a compressed recording gives: one may suit it, and not the env."""
-    cut_episodes(monkeypatch, 60)
-    save_pictures(np.zeros((100, 4, 4, 3), np.uint8))
-    right, grey = (colours.ColourMap(colours.linear(gain * torch.eye(3), torch.zeros(3))) for gain in (-1.0, 0.0))
-    maps = [right, grey]
-    monkeypatch.setattr(repaint, "fit_colours", lambda new, old: maps.pop(0))
-    monkeypatch.setattr(trials.Trial, "is_whole", False)
-    agent = load(CAR)
-    kept = repaint.repaint(agent, "inverted", "shots")
-    assert not maps, "a second fit was tried"
-    assert kept.weights_hash == repaint.with_colour_map(agent, right, kept.setup).weights_hash
-    assert "estimate" not in capsys.readouterr().out
-    maps += [grey, grey]
-    with pytest.raises(Refusal, match="leave out --frames"):
-        repaint.repaint(agent, "inverted", "shots")
-
-
-@pytest.mark.slow
-def test_noisy_jpegs_of_a_darker_camera_give_an_agent_and_an_estimate(monkeypatch, capsys):
-    monkeypatch.setattr(watching, "RANDOM_FRAMES", 1500)
-    monkeypatch.setattr(colours, "STEPS", 300)
-    monkeypatch.setattr(trials.Trial, "is_whole", True)
-    cut_episodes(monkeypatch, 60)
-    agent = load(CAR)
-
-    def darker(frames):
-        return (255 * (frames / 255) ** 1.6 * [1, 0.9, 0.7]).astype(np.uint8)
-
-    frames = darker(watching.random_frames(agent.setup, 7)).repeat(2, axis=1).repeat(2, axis=2)
-    save_pictures(np.random.default_rng(0).normal(frames, 8).clip(0, 255).astype(np.uint8), "jpg")
-    call(adapt, CAR, "--frames", "shots", "--out", "new")
-    own, *_, out = printed_scores(capsys)
-    assert out.count("(an estimate)") == 2
-    assert np.mean(trials.seeing(load("new"), darker).evaluate(3, 100_000)) > 0.8 * own
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("agent", "visual"), [(CAR, "far"), (PONG, "5cba5c")])
-def test_a_recording_from_another_camera_or_with_no_paddle_is_refused_with_no_score(agent, visual, monkeypatch, capsys):
-    monkeypatch.setattr(watching, "RANDOM_FRAMES", 1000)
-    monkeypatch.setattr(colours, "STEPS", 50)
-    save_pictures(watching.random_frames(load(agent).setup.under(visual), 7))
-    assert "in place of --frames" in refusal(adapt, agent, "--frames", "shots", "--out", "new")
-    assert "+-" not in capsys.readouterr().out
-
-
-def test_an_imitation_has_the_recordings_colours_and_noise():
-    old = np.zeros((100, 16, 16, 3), np.uint8)
-    old[:, :8] = 100
-    recorded = np.random.default_rng(0).normal(old + 60, 5).astype(np.uint8)
-    darker = colours.ColourMap(colours.linear(torch.eye(3), torch.full((3,), -60 / 63.75)))
-    imitated = colours.Imitation(darker, recorded, old)(old)
-    for half in (np.s_[:, :8], np.s_[:, 8:]):
-        assert imitated[half].mean() == pytest.approx(recorded[half].mean(), abs=4)
-        assert imitated[half].std() == pytest.approx(5, abs=1)
 
 
 # ---- Other encoders and devices ----
@@ -417,7 +360,7 @@ def test_an_encoder_with_code_of_its_own_is_adapted_twice_and_opens_with_its_scr
     call(edited(trainer, edits), *TINY, *game, "--run-dir", "mine")
     flags = ("--script", "mine.py", "--keep")
     call(adapt, "mine", "--visual", "dimmed", "--method", "distil", "--steps", 3, *flags, "--out", "once")
-    call(adapt, "once", "--visual", "inverted", *flags, "--out", "twice")
+    call(adapt, "once", "--visual", "inverted", "--method", "repaint", *flags, "--out", "twice")
     assert load_agent("twice", "mine.py").setup.visual == "inverted"
     with pytest.raises(Refusal, match=r"--script mine\.py"):
         load("twice")
@@ -429,7 +372,7 @@ def test_the_result_is_on_the_device_of_the_agent_given(monkeypatch):
     monkeypatch.setattr(colours, "STEPS", 1)
     monkeypatch.setattr(watching, "RANDOM_FRAMES", 100)
     monkeypatch.setattr(distil, "PAIRS", 20)
-    for module in (repaint, distil):
+    for module in (new_looks, distil):
         monkeypatch.setattr(module, "checked_copy", lambda agent: load(CAR))  # a meta tensor has nothing to copy
     agent = load(CAR)
     agent.network.to("meta")
@@ -446,7 +389,8 @@ def test_the_result_is_on_the_device_of_the_agent_given(monkeypatch):
         ((), "--visual"),
         (("--visual", "mauve"), "mauve"),
         (("--visual", "any", "--method", "repaint"), "--method distil"),
-        (("--visual", "red", "--steps", 10), "--method distil"),
+        (("--visual", "red", "--method", "repaint", "--steps", 10), "--method imitate or --method distil"),
+        (("--visual", "red", "--mirrored", "--save-anchors", "a.npz"), "leave one out"),
         (("--visual", "red", "--method", "Distill", "--steps", 0), "--steps"),
         (("--visual", "red", "--method", "distil", "--save-anchors", "a.npz"), "--save-anchors"),
         (("--visual", "green", "--save-anchors", "a.npz"), "two looks"),

@@ -17,7 +17,8 @@ import ppo_gym
 import stitch_eval
 from stitch_eval import load_agent, stitch
 from tools import adapt, export_agent
-from tools.distil import distil, magnifier
+from tools.adapting.students import magnifier
+from tools.distil import distil
 
 CARS = ("--encoders", PRETRAINED / "carracing_red", "--controllers", PRETRAINED / "carracing_green")
 

@@ -1,6 +1,7 @@
 """Adapt a trained agent to a new look, with no rewards and no second agent. Its controller never changes.
 
     python tools/adapt.py pretrained/carracing_green --visual 4b0082 --out runs/indigo
+    python tools/adapt.py pretrained/carracing_green --frames knocked.mp4 --out runs/knocked
     python tools/adapt.py pretrained/carracing_green --visual far --method distil --out runs/far
     python tools/adapt.py pretrained/pong_plain --visual any --out runs/pong_any
 
@@ -21,9 +22,21 @@ if __name__ == "__main__":  # a checkout needs no install
 import envs
 import stitch_eval
 from envs import Refusal, files
+from envs.setups import flag
+from stitch_eval import Player
 
+from .adapting.new_looks import NewLook
+from .adapting.students import check_steps
 from .distil import distil, is_any
-from .repaint import repaint
+from .imitate import STEPS, imitate, imitated
+from .repaint import repaint, repainted
+
+# The flags that only some methods take.
+FLAGS = {
+    "repaint": ("frames", "save_anchors"),
+    "imitate": ("frames", "steps", "mirrored"),
+    "distil": ("pairs", "steps"),
+}
 
 
 @dataclass
@@ -34,16 +47,19 @@ class Args:
     """a directory or .pt file for the adapted agent"""
     visual: str | None = None
     """the new look, or `any` for one encoder that serves backgrounds it has never seen"""
-    method: Literal["repaint", "distil", "distill"] | None = None
-    """`repaint`, the default, maps colours and needs no pairs; `distil` trains an encoder on pairs, for any look"""
+    method: Literal["auto", "repaint", "imitate", "distil", "distill"] = "auto"
+    """`repaint` undoes colours, `imitate` also a moved camera, a still picture or compression, and `distil` any look,
+    from pairs. `auto` repaints where that is enough, and else imitates"""
     frames: str | None = None
-    """repaint: a video or a folder of pictures of the new look; with no --visual, its score is only estimated"""
+    """a video or a folder of pictures of the new look, of any moments; with no --visual, its score is estimated"""
+    mirrored: bool = False
+    """imitate: the new look is a mirror image, in a game that looks the same both ways"""
     pairs: list[str] = field(default_factory=list)
     """distil: two pictures, folders or videos of the same moments, the new look first"""
     save_anchors: str | None = None
     """repaint: an .npz file for the pairs that the map implies, with which two trained agents can be stitched"""
     steps: int | None = None
-    """distil: gradient steps; by default 3,000, or 30,000 for `any`"""
+    """gradient steps; by default 2,000 for imitate, 3,000 for distil, and 30,000 for `any`"""
     keep: bool = False
     """write the agent even if it plays too badly"""
     background: str | None = None
@@ -54,16 +70,45 @@ class Args:
     """files or modules that the agent needs; their code is run"""
 
 
+def method_of(args: Args) -> str:
+    """`auto` stays so unless a flag calls for one method."""
+    given = {name for names in FLAGS.values() for name in names if getattr(args, name) != getattr(Args("", ""), name)}
+    able = [method for method, names in FLAGS.items() if given <= set(names)]
+    if is_any(args.visual):
+        able = [method for method in able if method == "distil"]
+    method = args.method.replace("distill", "distil")
+    if method in able or (method == "auto" and len(able) > 1):
+        return method
+    if method == "auto" and able:
+        return able[0]
+    flags = " and ".join(["--visual any"] * is_any(args.visual) + [flag(name) for name in sorted(given)])
+    if not able:
+        raise Refusal(f"no method takes {flags} together: leave one out")
+    raise Refusal(f"{method} does not take {flags}: use {' or '.join(f'--method {one}' for one in able)}")
+
+
+def auto(agent: Player, args: Args, steps: int, sheets: dict[str, Path]) -> Player:
+    """A recording is repainted only if nothing but its colours is new, since the least flaw garbles the map."""
+    check_steps(steps)
+    look = NewLook(agent, args.visual, args.frames, args.seed)
+    fits = {}
+    with look.opened(sheets["imitate"], args.keep):
+        if not args.frames or look.imitation.is_of_colours:
+            fits["repaint"], _ = repainted(look)
+        if not fits or not look.judge.trial(fits["repaint"].agent).is_whole:
+            fits["imitate"] = imitated(look, steps)
+        best = look.best(list(fits.values()))
+        [method] = [method for method, fit in fits.items() if fit is best]
+        print(f"Using {method}.")
+        return look.deliver(best._replace(step=look.step), sheets[method], args.keep)
+
+
 def adapt(args: Args) -> None:
-    default = "distil" if is_any(args.visual) or args.pairs else "repaint"
-    distils = (args.method or default) in ("distil", "distill")
-    if not distils and (is_any(args.visual) or args.pairs or args.steps is not None):
-        raise Refusal("--visual any, --pairs and --steps are for training an encoder: use --method distil")
-    if distils and (args.frames or args.save_anchors or not (args.visual or args.pairs)):
-        raise Refusal("distil learns from pairs: name a --visual or --pairs, and leave out --frames and --save-anchors")
+    method = method_of(args)
     out = Path(args.out).expanduser()
     out = out if out.suffix == ".pt" else out / "agent.pt"
-    sheet = out.with_name("repainted.png" if out.name == "agent.pt" else f"{out.stem}.repainted.png")
+    prefix = "" if out.name == "agent.pt" else f"{out.stem}."
+    sheets = {"repaint": out.with_name(f"{prefix}repainted.png"), "imitate": out.with_name(f"{prefix}imitated.png")}
     written = [out, Path(args.save_anchors).expanduser()] if args.save_anchors else [out]
     for path in [*written, out.with_name("checkpoint.pt")]:
         if path.exists():
@@ -74,10 +119,15 @@ def adapt(args: Args) -> None:
     for path in written:
         with files.lock(path):  # a folder that cannot be written in is refused before the work
             pass
-    if distils:
+    steps = STEPS if args.steps is None else args.steps
+    if method == "distil":
         adapted = distil(agent, args.visual, args.steps, args.seed, args.keep, args.pairs)
+    elif method == "repaint":
+        adapted = repaint(agent, args.visual, args.frames, args.seed, sheets[method], args.save_anchors, args.keep)
+    elif method == "imitate":
+        adapted = imitate(agent, args.visual, args.frames, args.seed, sheets[method], steps, args.keep, args.mirrored)
     else:
-        adapted = repaint(agent, args.visual, args.frames, args.seed, sheet, args.save_anchors, args.keep)
+        adapted = auto(agent, args, steps, sheets)
     adapted.save(out)
     print("wrote", ", ".join(map(str, written)))
 

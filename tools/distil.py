@@ -1,14 +1,9 @@
 """Adapting with pairs: an encoder trained to make of a new look what the agent's own makes of the old one."""
 
 from collections.abc import Sequence
-from operator import methodcaller
-from typing import Any
 
 import cv2
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
 from tqdm import trange
 
 import envs
@@ -17,13 +12,13 @@ from envs import Refusal
 from envs.gym_envs import shrink
 from stitch_eval import Player
 
-from .adapting.fronts import checked_copy, frames_at_once, input_stage, repeatable, with_front
+from .adapting.fronts import checked_copy, repeatable
+from .adapting.students import Lesson, check_steps, distilled
 from .adapting.trials import Judge, rule
 
 PAIRS = 8000
 STEPS = 3000
 ANY_STEPS = 30_000
-MOTION = 4
 ANY_MOTION = 12  # what moves stands out, and nothing else does on an unknown background
 ANY_COLOURS = ("803080", "3050a0", "b0a040")  # that `any` is judged on
 
@@ -92,79 +87,24 @@ class AnyBackground:
         return frames.round().clip(0, 255).astype(np.uint8)
 
 
-def variance_of(rows: Tensor) -> Tensor:
-    """Each value's, over the rows. One pair has none, so that of all its values stands in."""
-    return rows.var(0) if len(rows) > 1 else rows.var().expand_as(rows[0])
-
-
-def train_encoder(student: Player, teacher: Player, new: Any, old: np.ndarray, steps: int) -> None:
-    """Teach the student to make of `new[row]` what the teacher makes of `old[row]`."""
-    network: Any = student.network
-    front, rest = network.encoder.requires_grad_(True).layers
-    old_stage = input_stage(teacher)
-    with torch.no_grad():
-        latents = teacher.latents(old)
-        outputs = torch.cat([teacher.network.decide(chunk)[0] for chunk in latents.split(256)])
-        latent_variance = variance_of(latents).mean() + 1e-12
-        # Each pixel counts against how much it varies, so a ball in the open court counts as much as a paddle.
-        variances = variance_of(old_stage(torch.from_numpy(old[:1000]))).mean((0, 1))
-        variances = variances + 0.2 * variances.mean() + 1e-12
-
-    drawn: list[Tensor] = []  # by the front
-
-    def loss_at(progress: float) -> Tensor:
-        batch = torch.randint(len(old), (16,)).numpy()
-        guess = network.encode(torch.from_numpy(new[batch]))
-        pixels = drawn.pop()
-        loss = 3 * F.mse_loss(guess, latents[batch]) / latent_variance
-        loss = loss + stitch_eval.cross_entropy(network.decide(guess)[0], outputs[batch], teacher.continuous)
-        if progress < 0.5:  # the old pixels are a quick guide at first, but only the latent matters in the end
-            errors = pixels - old_stage(torch.from_numpy(old[batch])).flatten(0, 1)
-            loss = loss + 1.5 * (1 - 2 * progress) * (errors.square() / variances).mean()
-        return loss
-
-    with front.register_forward_hook(lambda layer, inputs, output: drawn.append(output)):
-        stitch_eval.descend({front[1:]: 0.01, rest: 0.002}, loss_at, steps, "distilling")
-
-
-def magnifier(frames: int, colours: int, motion: float) -> nn.Conv2d:
-    """The layer that moves each older frame this many times as far from the newest as it is."""
-    mixing = motion * torch.eye(frames)
-    mixing[:, -1] += 1 - motion
-    layer = nn.Conv2d(frames * colours, frames * colours, 1, bias=False)
-    layer.load_state_dict({"weight": torch.kron(mixing, torch.eye(colours))[..., None, None]})
-    return layer
-
-
-def distilled(agent: Player, setup: envs.Setup, new: Any, old: np.ndarray, steps: int, motion: float) -> Player:
-    channels = frames_at_once(agent) * setup.shape[-1]
-    front = nn.Sequential(
-        magnifier(frames_at_once(agent), setup.shape[-1], motion),
-        nn.Conv2d(channels, 24, 3, padding=1), nn.ReLU(),
-        nn.Conv2d(24, 24, 1), nn.ReLU(),
-        nn.Conv2d(24, 24, 3, padding=1), nn.ReLU(),
-        nn.Conv2d(24, channels, 1),
-    )  # fmt: skip
-    student = with_front(agent, front, setup, "distil")
-    train_encoder(student, agent, new, old, steps)
-    return student
-
-
-def from_pairs(agent: Player, setup: envs.Setup, pairs: Sequence[str], steps: int, is_played: bool) -> Player:
+def from_pairs(
+    agent: Player, setup: envs.Setup, pairs: Sequence[str], steps: int, seed: int, is_played: bool
+) -> Player:
     """Unless it will play, it is judged on the pairs that can be held out, if there are enough."""
     if len(pairs) != 2:
         raise Refusal("pairs are two pictures, folders or videos: name the new look's, and then the old one's")
     anchors = envs.read_pairs(pairs[0], pairs[1], [setup], agent.setup)
     envs.check_sides(anchors, setup if is_played else None, agent.setup)
     new, old = anchors.array("frames_0"), anchors.array("frames_1")
+    states = agent.states_for(anchors, seed)
     held = envs.held_out(anchors.array("episode"))
     held &= held.sum() >= stitch_eval.MIN_HELD_OUT and not is_played
-    student = distilled(agent, setup, new[~held], old[~held], steps, MOTION)
+    student = distilled(agent, setup, Lesson(new[~held], old[~held], states[~held]), steps, "distil")
     if not is_played:
         print("No env draws this look, so the agent was not played. Name one with --visual to have it judged by play.")
     if held.any():
-        wanted = agent.network.policy(old[held])
-        agreement = envs.agreement(student.network.policy(new[held]), wanted, agent.continuous)
+        wanted = agent.network.policy(old[held], states[held])
+        agreement = envs.agreement(student.network.policy(new[held], states[held]), wanted, agent.continuous)
         chance = envs.chance_agreement(wanted, agent.continuous)
         print(f"It agrees with the original on {agreement:.0%} of {held.sum():,} held-out pairs (chance {chance:.0%}).")
     return student
@@ -174,10 +114,11 @@ def from_replays(agent: Player, visual: str, steps: int, seed: int) -> Player:
     setup = agent.setup if is_any(visual) else agent.setup.under(visual)
     looks = flat_looks(setup) if is_any(visual) else [setup]
     recording = envs.record([agent.driver()], PAIRS, seed=seed, views=[agent.setup, *looks])
-    old = recording.frames(agent.setup)
+    old, states = recording.frames(agent.setup), recording.states(agent.setup)
     if is_any(visual):
-        return distilled(agent, setup, AnyBackground(recording, setup, seed), old, steps, ANY_MOTION)
-    return distilled(agent, setup, recording.frames(setup), old, steps, MOTION)
+        lesson = Lesson(AnyBackground(recording, setup, seed), old, states)
+        return distilled(agent, setup, lesson, steps, "distil", ANY_MOTION)
+    return distilled(agent, setup, Lesson(recording.frames(setup), old, states), steps, "distil")
 
 
 def is_any(visual: str | None) -> bool:
@@ -192,7 +133,7 @@ def judge_under(agent: Player, visual: str) -> Judge:
         tried = [agent.setup.under(visual)]
         envs.look(tried[0])
     label = ", ".join(look.label for look in tried)
-    return Judge(agent, [methodcaller("under", look.visual) for look in tried], label)
+    return Judge(agent, [look.visual for look in tried], label)
 
 
 def distil(
@@ -212,15 +153,14 @@ def distil(
     agent = checked_copy(given)
     if steps is None:
         steps = ANY_STEPS if is_any(visual) else STEPS
-    if not 1 <= steps <= 10**7:
-        raise Refusal(f"--steps is {steps:,}: use 1 to 10,000,000")
+    check_steps(steps)
     if (visual is None and not pairs) or (pairs and is_any(visual)):
         raise Refusal("name one new look, with --visual, --pairs or both, or else --visual any alone")
     judge = None if visual is None else judge_under(agent, visual)
 
     with repeatable(seed):
         if pairs:
-            student = from_pairs(agent, agent.setup.under(visual), pairs, steps, is_played=judge is not None)
+            student = from_pairs(agent, agent.setup.under(visual), pairs, steps, seed, is_played=judge is not None)
         else:
             student = from_replays(agent, str(visual), steps, seed)
         if judge:

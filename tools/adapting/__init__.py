@@ -1,1 +1,1 @@
-"""The parts of adapt.py, repaint.py and distil.py."""
+"""The parts of adapt.py and of its methods: repaint.py, imitate.py and distil.py."""

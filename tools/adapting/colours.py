@@ -19,10 +19,6 @@ def scaled(levels: np.ndarray) -> Tensor:
     return torch.tensor(levels, dtype=torch.float32) / 63.75 - 2
 
 
-def thinned(frames: np.ndarray) -> np.ndarray:
-    return frames[:: len(frames) // 1000 + 1]
-
-
 class Census(NamedTuple):
     colours: Tensor  # (colours, channels), the commonest first
     weights: Tensor  # (colours, regions): within each band of rows and of columns, these sum to 1
@@ -181,34 +177,3 @@ def fit_colours(new_frames: np.ndarray, old_frames: np.ndarray) -> ColourMap:
     axes = torch.randn(128, channels)
     with torch.no_grad():
         return min(maps, key=lambda one: float(distance(Census(one(new.colours), new.weights), old, axes, power=1)))
-
-
-def grain(frames: np.ndarray) -> float:
-    """The deviation of each pixel's noise, in levels. Most neighbours show one colour, so the median ignores edges."""
-    return 1.05 * float(np.median(np.abs(np.diff(frames.astype(np.int16), axis=2))))
-
-
-class Imitation:
-    """Draws old frames in a recording's colours, with its noise.
-
-    Each colour becomes the recorded one that the map takes nearest to it, so what the map cannot restore is lost.
-    """
-
-    def __init__(self, colour_map: ColourMap, recorded: np.ndarray, old: np.ndarray) -> None:
-        palette = take_census(recorded).colours
-        self.palette = palette.add(2).mul(63.75).numpy()
-        self.repainted = colour_map(palette).detach()
-        surplus = grain(thinned(recorded)) ** 2 - grain(self.recolour(thinned(old))) ** 2
-        self.noise = max(surplus, 0) ** 0.5
-        self.rng = np.random.default_rng(0)
-
-    def recolour(self, frames: np.ndarray) -> np.ndarray:
-        levels = (256,) * frames.shape[-1]
-        codes, pixels = np.unique(np.ravel_multi_index(tuple(np.moveaxis(frames, -1, 0)), levels), return_inverse=True)
-        colours = scaled(np.stack(np.unravel_index(codes, levels), axis=1))
-        nearest = torch.cat([torch.cdist(chunk, self.repainted).argmin(1) for chunk in colours.split(4096)])
-        return self.palette[nearest.numpy()][pixels]
-
-    def __call__(self, frames: np.ndarray) -> np.ndarray:
-        noise = self.noise * self.rng.standard_normal(frames.shape, np.float32)
-        return np.rint(self.recolour(frames) + noise).clip(0, 255).astype(np.uint8)

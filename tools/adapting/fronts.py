@@ -1,4 +1,4 @@
-"""What both ways of adapting do: put new layers in front of an agent's own."""
+"""What all ways of adapting do: put new layers in front of an agent's own."""
 
 import contextlib
 import copy

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -15,8 +15,6 @@ import envs
 from envs import Refusal
 from stitch_eval import Player
 
-Look = Callable[[Player], Player]  # puts an agent under a new look
-
 ROUNDS = (6, 12, 24, 48)  # how many episodes each agent has played, at each chance to stop
 MIN_STEPS = 1000  # of the original's: short episodes are cheap, and say little
 MAX_STEPS = 15_000
@@ -24,10 +22,9 @@ OF_COST = 0.2  # the share of what the look cost that may stay lost
 OF_SKILL = 0.1  # for a look that cost little: the share of the original's lead over a blind agent that may be lost
 
 
-def seeing(agent: Player, change: Callable[[np.ndarray], np.ndarray]) -> Player:
-    """A copy of the agent that is shown each batch of observations after a change."""
+def blindfolded(agent: Player) -> Player:
     network = copy.deepcopy(agent.network)
-    network.encoder.register_forward_pre_hook(lambda _, inputs: torch.from_numpy(change(inputs[0].numpy())))
+    network.encoder.register_forward_pre_hook(lambda _, inputs: torch.zeros_like(inputs[0]))
     return replace(agent, network=network)
 
 
@@ -79,34 +76,34 @@ class Trial:
     @property
     def is_whole(self) -> bool:
         """Whether so little is lost that another fit is not worth its time."""
-        return self.shortfall <= self.negligible / 2
+        return self.shortfall <= max(self.negligible / 2, self.noise)
 
 
 class Judge:
-    """Tries fits of one agent. Several looks share the episodes, and imitated ones give only estimates."""
+    """Tries fits of one agent. Several visuals share the episodes, and imitated ones give only estimates."""
 
-    def __init__(self, agent: Player, looks: Sequence[Look], label: str, is_imitated: bool = False) -> None:
+    def __init__(self, agent: Player, visuals: Sequence[str], label: str, is_imitated: bool = False) -> None:
         self.agent = agent
-        self.looks = looks
+        self.visuals = visuals
         self.label = label
         self.is_imitated = is_imitated
-        self.played: dict[tuple[Player, range, Look | None], list[envs.Episode]] = {}
+        self.played: dict[tuple[Player, range, str | None], list[envs.Episode]] = {}
 
-    def play(self, agent: Player, seeds: range, look: Look | None = None) -> list[envs.Episode]:
-        if (agent, seeds, look) not in self.played:
-            player = look(agent) if look else agent
-            episodes = tqdm(player.play(seeds, None, None), "playing", len(seeds), leave=False, unit="episode", delay=1)
-            self.played[agent, seeds, look] = sorted(episodes, key=lambda episode: episode.seed)
-        return self.played[agent, seeds, look]
+    def play(self, agent: Player, seeds: range, visual: str | None = None) -> list[envs.Episode]:
+        if (agent, seeds, visual) not in self.played:
+            playing = agent.under(visual).play(seeds, None, None)
+            episodes = tqdm(playing, "playing", len(seeds), leave=False, unit="episode", delay=1)
+            self.played[agent, seeds, visual] = sorted(episodes, key=lambda episode: episode.seed)
+        return self.played[agent, seeds, visual]
 
     def under_looks(self, agent: Player, seeds: range) -> list[envs.Episode]:
-        count = len(self.looks)
-        shares = [self.play(agent, seeds[index::count], look) for index, look in enumerate(self.looks)]
+        count = len(self.visuals)
+        shares = [self.play(agent, seeds[index::count], visual) for index, visual in enumerate(self.visuals)]
         return sorted((episode for share in shares for episode in share), key=lambda episode: episode.seed)
 
     @cached_property
     def blind(self) -> float:
-        episodes = self.play(seeing(self.agent, np.zeros_like), envs.VALIDATION_SEEDS[: ROUNDS[0]])
+        episodes = self.play(blindfolded(self.agent), envs.VALIDATION_SEEDS[: ROUNDS[0]])
         return float(scores(episodes).mean())
 
     def trial(self, fit: Player) -> Trial:
@@ -137,7 +134,7 @@ class Judge:
         doubt = "" if trial.is_clear else " These episodes vary too much to be sure of the verdict."
         print(f"The adapted agent needs {trial.figure(trial.needed)}.{doubt}")
         if self.is_imitated:
-            print("No env draws this look. The estimates can be far too high, above all for a compressed recording.")
+            print("No env draws this look, so what the imitation lacks is not in the estimates.")
 
     def fault(self, trial: Trial, step: str) -> str | None:
         """Why a fit fails, with the step that may mend it."""

@@ -1,6 +1,7 @@
 """Frames of a look, each (count, size, size, channels): from random play, or from a user's recording."""
 
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,11 @@ from tqdm import tqdm, trange
 import envs
 from envs import Refusal
 from envs.atari.pictures import read_frames
+from envs.playing.looking import random_play
 
 RANDOM_FRAMES = 3000  # of each look
 MIN_RECORDED = 100
-MAX_RECORDED = 20_000
+MAX_RECORDED = 6000
 
 
 def watch(label: str, count: int, seed: int, env: envs.Env) -> np.ndarray:
@@ -32,12 +34,22 @@ def watch(label: str, count: int, seed: int, env: envs.Env) -> np.ndarray:
 
 def random_frames(setup: envs.Setup, seed: int) -> np.ndarray:
     """Short episodes of random play."""
-    return envs.visit(setup, partial(watch, setup.label, RANDOM_FRAMES, seed))
+    return envs.visit(setup.stateless, partial(watch, setup.label, RANDOM_FRAMES, seed))
 
 
-def skilled_frames(driver: envs.Driver, seed: int) -> np.ndarray:
-    recording = envs.record([driver], RANDOM_FRAMES, steps=RANDOM_FRAMES, seed=seed)
-    return recording.frames(driver.setup)[np.lexsort((recording.step, recording.episode)), -1]
+def skilled_frames(driver: envs.Driver, view: envs.Setup, seed: int) -> np.ndarray:
+    """From the driver's own play, good and clumsy."""
+    recording = envs.record([driver], RANDOM_FRAMES // 3, steps=2 * RANDOM_FRAMES, seed=seed, views=[view])
+    return recording.frames(view)[:, -1]
+
+
+def screens(env: envs.Env) -> np.ndarray:
+    """A few whole pictures, in their own shape and colours."""
+    return np.array([np.array(env.render()) for _ in islice(random_play(env), 0, 200, 10)])
+
+
+def recorded_screen(path: str | Path) -> np.ndarray:
+    return next(read_frames(path))
 
 
 def recorded_frames(path: str | Path, setup: envs.Setup) -> np.ndarray:
@@ -51,7 +63,5 @@ def recorded_frames(path: str | Path, setup: envs.Setup) -> np.ndarray:
             frames = frames[::2]
             every *= 2
     if len(frames) < MIN_RECORDED:
-        raise Refusal(f"{path} holds {len(frames)} frames, too few to count colours in: record {MIN_RECORDED} or more")
-    if every > 1:
-        print(f"{path} holds {index + 1:,} frames: using one in {every}, from its start to its end.")
+        raise Refusal(f"{path} holds {len(frames)} frames, too few to tell a look by: record {MIN_RECORDED} or more")
     return np.array(frames)
