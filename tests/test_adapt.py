@@ -139,7 +139,7 @@ def test_the_map_is_fitted_to_frames_alone_and_repeats(monkeypatch):
             return observation, None, terminated, truncated, None
 
         game = SimpleNamespace(reset=reset, step=step, action_space=env.action_space)
-        return watching.watch("", watching.RANDOM_FRAMES, seed, game)
+        return watching.watch(watching.RANDOM_FRAMES, seed, game)
 
     for module in (repaint, new_looks):
         monkeypatch.setattr(module, "random_frames", sealed)

@@ -162,9 +162,12 @@ def start(painter: Painter, new: np.ndarray, old: np.ndarray) -> None:
     usual = painted.median(0).values
     is_steady = ((painted - usual).abs().amax(1) < 0.03).float().mean(0) > 0.7
     surplus = is_steady * (as_images(new).median(0).values - usual)
-    on_ground = painter.has_backdrop * painter.inside * (features[:, 4].median(0).values > 0.9)
-    painter.backdrop[:] = on_ground * surplus
-    painter.marks[:] = (1 - on_ground) * surplus
+    if painter.has_backdrop:  # behind a paddle's usual place it is seldom seen, and starts as its surroundings are
+        known = painter.inside * is_steady * (features[:, 4].median(0).values > 0.9)
+        around = smoothed(known * surplus, 1) / smoothed(known, 1).clamp(min=1e-9)
+        painter.backdrop[:] = painter.inside * around.lerp(surplus, known)
+        surplus *= painter.inside * painter.usual[0, 4] < 0.1
+    painter.marks[:] = surplus
 
 
 def learn(painter: Painter, new: np.ndarray, paired: np.ndarray, pace: float) -> None:

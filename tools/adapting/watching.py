@@ -17,11 +17,11 @@ MIN_RECORDED = 100
 MAX_RECORDED = 6000
 
 
-def watch(label: str, count: int, seed: int, env: envs.Env) -> np.ndarray:
+def watch(count: int, seed: int, env: envs.Env) -> np.ndarray:
     rng = np.random.default_rng(seed)
     frames = []
     env.reset(seed=envs.ANCHOR_SEEDS[seed % len(envs.ANCHOR_SEEDS)])
-    for step in trange(count, desc=f"watching {label}", unit="frame", delay=1):
+    for step in trange(count, desc="watching", unit="frame", delay=1):
         hold = 3 if step // 100 % 2 else 12  # or the player would only jitter on the spot, and never gain speed
         if step % hold == 0:
             action = envs.random_action(env.action_space, rng)
@@ -34,7 +34,7 @@ def watch(label: str, count: int, seed: int, env: envs.Env) -> np.ndarray:
 
 def random_frames(setup: envs.Setup, seed: int) -> np.ndarray:
     """Short episodes of random play."""
-    return envs.visit(setup.stateless, partial(watch, setup.label, RANDOM_FRAMES, seed))
+    return envs.visit(setup.stateless, partial(watch, RANDOM_FRAMES, seed))
 
 
 def skilled_frames(driver: envs.Driver, view: envs.Setup, seed: int) -> np.ndarray:
