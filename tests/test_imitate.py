@@ -89,7 +89,8 @@ def test_the_stored_layers_undo_what_opencv_does():
 
 @pytest.mark.slow
 def test_jpegs_of_a_knocked_camera_in_uneven_light_give_an_agent_and_an_estimate(monkeypatch, capsys):
-    monkeypatch.setattr(watching, "RANDOM_FRAMES", 600)
+    monkeypatch.setattr(watching, "RANDOM_FRAMES", 900)
+    monkeypatch.setattr(painters, "STEPS", 120)
     light = np.linspace(0.5, 0.9, 96)[:, None]
 
     def filmed(picture):

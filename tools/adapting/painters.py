@@ -39,6 +39,10 @@ def broad_part(picture: Tensor) -> Tensor:
     return F.max_pool2d(cores, 3, stride=1, padding=1)[0]
 
 
+def log_light(lamps: Tensor) -> Tensor:
+    return F.interpolate(lamps - lamps.mean((2, 3), keepdim=True), SIDE, mode="bicubic", align_corners=True)
+
+
 class Painter(nn.Module):
     """Old images, as the new camera sees them, to new ones. Colours run from 0 to 1."""
 
@@ -92,7 +96,7 @@ class Painter(nn.Module):
 
     @property
     def light(self) -> Tensor:
-        return F.interpolate(self.lamps - self.lamps.mean(), SIDE, mode="bicubic", align_corners=True)[0].exp()
+        return log_light(self.lamps)[0].exp()
 
     def pictures(self) -> tuple[Tensor, Tensor, Tensor]:
         """`Look`'s still, gain and hidden."""
@@ -115,7 +119,7 @@ class Painter(nn.Module):
     def penalty(self) -> Tensor:
         """For the simplest account of the frames."""
         pictures = 0.4 * self.marks.abs().mean() + 0.002 * self.scenery.abs().mean()
-        return pictures + 0.02 * self.lamps.abs().mean() + 1e-5 * self.repaints.abs().sum()
+        return pictures + 0.02 * (self.lamps - self.lamps.mean()).abs().mean() + 1e-5 * self.repaints.abs().sum()
 
     @torch.no_grad()
     def keep_in_range(self) -> None:
@@ -139,29 +143,49 @@ class Painter(nn.Module):
         return images.mul(255).round().byte().permute(0, 2, 3, 1).numpy()
 
 
+def start_colours(painter: Painter, mean: Tensor) -> None:
+    """Least squares, reweighted to pass over odd pixels and to change few of the colours. The light is a slope and a
+    vignette so far, and is fitted alongside, or it would pass for a change of whatever colour lies to one side."""
+    inside = painter.inside[0] > 0.99
+    down, across = torch.meshgrid(*[torch.linspace(-1, 1, 4)] * 2, indexing="ij")
+    lamps = torch.stack([across, down, across.square() + down.square()])[:, None]
+    if painter.has_backdrop:  # which stands in the ground's place, and tells nothing of the other colours or the light
+        inside &= painter.usual[0, 4] < 0.1
+        lamps *= 0
+    lights = log_light(lamps)[:, 0, inside].T
+    x = painter.usual[0][:, inside].T
+    weights = torch.ones(len(x), 1)
+    sizes = torch.ones(x.shape[1])
+    for _ in range(20):
+        unlit = (mean / painter.light)[:, inside].T
+        y = unlit - x[:, :3]
+        pull = torch.diag(0.05 / (sizes + 1e-3))
+        solver = torch.linalg.solve(x.T @ (weights * x) + pull, (weights * x).T)
+        solution = solver @ y
+        errors = y - x @ solution
+
+        effects = lights.T[..., None] * unlit  # of each lamp, less what the colours could do as well
+        effects -= x @ (solver @ effects)
+        weighted = (weights * effects).flatten(1)
+        step = torch.linalg.solve(weighted @ effects.flatten(1).T + torch.eye(3), weighted @ errors.flatten())
+        painter.lamps += torch.tensordot(step, lamps, dims=1)
+        weights = 0.02 / (0.02 + errors.norm(dim=1, keepdim=True))
+        sizes = torch.cat([solution[:4].norm().expand(4), solution[4:].norm(dim=1)])
+    painter.affine[:] = solution[:4]
+    painter.repaints[:] = solution[4:]
+
+
 @torch.no_grad()
 def start(painter: Painter, new: np.ndarray, old: np.ndarray) -> None:
     """No two frames show one moment, but two mean frames show one scene. So do two medians, where little moves."""
-    inside = painter.inside[0] > 0.99
     features = painter.features(as_images(old[:: len(old) // 150 + 1]))
     painter.usual = features.mean(0, keepdim=True)
-    if painter.has_backdrop:  # which stands in the ground's place, and tells nothing of the other colours
-        inside &= painter.usual[0, 4] < 0.1
-    x = painter.usual[0][:, inside].T
-    y = torch.from_numpy(new.mean(0, dtype=np.float32) / 255)[inside] - x[:, :3]
-    weights = torch.ones(len(x), 1)
-    sizes = torch.ones(x.shape[1])
-    for _ in range(20):  # least squares, reweighted to pass over odd pixels and to change few of the colours
-        pull = torch.diag(0.05 / (sizes + 1e-3))
-        solution = torch.linalg.solve(x.T @ (weights * x) + pull, x.T @ (weights * y))
-        weights = 0.02 / (0.02 + (y - x @ solution).norm(dim=1, keepdim=True))
-        sizes = torch.cat([solution[:4].norm().expand(4), solution[4:].norm(dim=1)])
-    painter.affine[:], painter.repaints[:] = solution[:4], solution[4:]
+    start_colours(painter, as_images(new).mean(0))
 
     painted = mixed(features, painter.paints) * painter.inside
     usual = painted.median(0).values
     is_steady = ((painted - usual).abs().amax(1) < 0.03).float().mean(0) > 0.7
-    surplus = is_steady * (as_images(new).median(0).values - usual)
+    surplus = is_steady * (as_images(new).median(0).values / painter.light - usual)
     if painter.has_backdrop:  # behind a paddle's usual place it is seldom seen, and starts as its surroundings are
         known = painter.inside * is_steady * (features[:, 4].median(0).values > 0.9)
         around = smoothed(known * surplus, 1) / smoothed(known, 1).clamp(min=1e-9)
