@@ -39,7 +39,7 @@ PYTHON
 
 catch() {
     local module=examples.catch episodes=100 pairs=(4000)
-    both_ways catch theme=night --env-id $module:Catch-v0 --total-timesteps 50000
+    both_ways catch theme=night --env-id $module:Catch-v0 --total-timesteps 30000
 }
 
 minigrid() {

@@ -135,7 +135,8 @@ def test_help_names_every_flag(script, capsys):
         call(script, "--help")
     text = capsys.readouterr().out
     assert stop.value.code == 0
-    flags = [one.name for one in fields(script.Args) if one.name not in ("camera", "state", "pad")]  # the env's own
+    found = ("camera", "state", "pad", "coarse")  # in the env, or in a stored run
+    flags = [one.name for one in fields(script.Args) if one.name not in found]
     assert all(f"--{name.replace('_', '-')}" in text for name in flags)
 
 

@@ -183,8 +183,8 @@ class Rough(Agent):
         self.error = 1
         return self
 
-    def forward(self, observations):
-        logits, values = super().forward(observations)
+    def forward(self, *inputs):
+        logits, values = super().forward(*inputs)
         return logits * self.error, values
 
 

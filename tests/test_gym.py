@@ -224,7 +224,7 @@ def test_every_env_is_closed():
         (("--env-id", "Catch-v0"), "module:Id"),
         (("--env-id", "my_gmae:Catch-v0"), "no module 'my_gmae'"),
         ((*CATCH, "--visual", "them=night"), "takes no keyword 'them'"),
-        ((*CATCH, "--size", 16), "change --size"),
+        ((*CATCH, "--size", 12), "use 16 to"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(flags, cause):

@@ -91,9 +91,9 @@ def test_the_stored_layers_undo_what_opencv_does():
 def test_jpegs_of_a_knocked_camera_in_uneven_light_give_an_agent_and_an_estimate(monkeypatch, capsys):
     monkeypatch.setattr(watching, "RANDOM_FRAMES", 900)
     monkeypatch.setattr(painters, "STEPS", 120)
-    light = np.linspace(0.5, 0.9, 96)[:, None]
 
     def filmed(picture):
+        light = np.linspace(0.5, 0.9, len(picture))[:, None]
         return (light * knocked(picture)).astype(np.uint8)
 
     original = load(CAR)

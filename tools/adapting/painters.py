@@ -168,7 +168,7 @@ def start_colours(painter: Painter, mean: Tensor) -> None:
         effects -= x @ (solver @ effects)
         weighted = (weights * effects).flatten(1)
         step = torch.linalg.solve(weighted @ effects.flatten(1).T + torch.eye(3), weighted @ errors.flatten())
-        painter.lamps += torch.tensordot(step, lamps, dims=1)
+        painter.lamps.add_(torch.tensordot(step, lamps, dims=1))
         weights = 0.02 / (0.02 + errors.norm(dim=1, keepdim=True))
         sizes = torch.cat([solution[:4].norm().expand(4), solution[4:].norm(dim=1)])
     painter.affine[:] = solution[:4]
