@@ -368,7 +368,7 @@ class Player:
     def under(self, visual: str | None = None, **settings: Any) -> "Player":
         """The same network under another visual, or with other settings such as `sticky_actions`."""
         moved = replace(self, setup=self.setup.under(visual, **settings))
-        if self.origin["controller"] and not moved.setup.has_actions_of(self.setup):
+        if self.origin["controller"] and not envs.same_actions(moved.setup, self.setup):
             cause = f"the task {moved.setup.task} has other actions than {self.setup.task}, which {self.name} learned"
             raise Refusal(f"{cause}: stitch its encoder to a controller of that task")
         moved.joint = self.joint
@@ -389,7 +389,7 @@ class Player:
 
     def encode(self, observations: Any) -> np.ndarray:
         """The latents that the head receives, with a row for each observation."""
-        frames, *_ = self.inputs(observations, "observations")
+        [frames] = replace(self, setup=self.setup.stateless).inputs(observations, "observations")
         return self.latents(frames).flatten(1).cpu().numpy()
 
     @torch.no_grad()

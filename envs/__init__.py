@@ -38,7 +38,7 @@ from envs.playing.episodes import (
     usual_colour,
 )
 from envs.playing.homes import visit
-from envs.playing.looking import Sight, env_code, look, observing, own_stack
+from envs.playing.looking import Sight, env_code, look, observing, own_stack, same_actions
 from envs.playing.machine import usable_memory
 from envs.playing.vector import VectorEnv
 from envs.playing.video import VIDEO_SUFFIXES, write_video
@@ -95,6 +95,7 @@ __all__ = [
     "read_pairs",
     "read_scores",
     "record",
+    "same_actions",
     "script_code",
     "stand_in_episodes",
     "syntax",

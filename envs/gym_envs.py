@@ -120,6 +120,9 @@ def make_bare(env_id: str, visual: str, task: str) -> gym.Env[Any, Any]:
         raise
     except Exception as error:
         explain_missing_gl(spec.id, error)
+        for key, value in (looks | rules).items():
+            if isinstance(error, KeyError | ValueError) and isinstance(value, str) and repr(value) in str(error):
+                raise Refusal(f"{spec.id} has no {key} {value!r} ({error!r}): check the visual and the task") from None
         raise
 
 

@@ -22,8 +22,10 @@ class Signal(gym.Env):
     )
     action_space = spaces.MultiBinary(2)
 
-    def __init__(self, sky=20, length=1):
+    def __init__(self, sky=20, length=1, dial=False):
         self.sky, self.length = sky, length
+        if dial:  # with as many positions as the buttons have combinations
+            self.action_space = spaces.Discrete(4)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

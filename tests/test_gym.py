@@ -224,6 +224,7 @@ def test_every_env_is_closed():
         (("--env-id", "Catch-v0"), "module:Id"),
         (("--env-id", "my_gmae:Catch-v0"), "no module 'my_gmae'"),
         ((*CATCH, "--visual", "them=night"), "takes no keyword 'them'"),
+        ((*CATCH, "--visual", "theme=nihgt"), "has no theme 'nihgt'"),
         ((*CATCH, "--size", 12), "use 16 to"),
     ],
 )

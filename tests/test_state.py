@@ -332,3 +332,18 @@ def test_only_files_that_need_it_have_the_new_format_and_an_older_agent_takes_no
     saved = torch.load(old.save("again"))
     assert saved["format_version"] == 1
     assert not {"camera", "state"} & {*saved["setup"], *saved["probe"]}
+
+
+@pytest.mark.slow
+def test_an_agent_plays_another_task_only_if_it_has_the_same_actions(trained):
+    day = load_agent(trained / "day")
+    assert day.under(task="length=2").setup.task == "length=2"
+    with pytest.raises(envs.Refusal, match="other actions"):
+        day.under(task="dial=True")
+
+
+@pytest.mark.slow
+def test_encoding_passes_over_any_state(trained):
+    day = load_agent(trained / "day")
+    frames = day.setup.probe()["observations"]
+    assert np.array_equal(day.encode({"frames": frames, "state": np.zeros((len(frames), 9))}), day.encode(frames))

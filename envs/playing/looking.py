@@ -73,6 +73,16 @@ def look(setup: Setup) -> Sight:
     return visit(setup, partial(watch, setup.state))
 
 
+def same_actions(one: Setup, other: Setup) -> bool:
+    """Whether a controller of one can play the other. A task of keywords may change the env's action space."""
+    if not one.has_actions_of(other):
+        return False
+    if one.task == other.task:
+        return True
+    ours, theirs = look(one).actions, look(other).actions
+    return bool(ours == theirs) and getattr(ours, "sizes", None) == getattr(theirs, "sizes", None)
+
+
 def observing(setup: Setup, words: Sequence[str] | None) -> Observed:
     """The picture and the state that words name among the parts of an observation. None is the env's usual ones."""
     if "camera" not in setup.suite.settings:
