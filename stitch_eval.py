@@ -1197,6 +1197,11 @@ def stitch(
     return stitched
 
 
+def is_moments(weight: Tensor) -> bool:
+    """Whether it is the last layer of ppo_gym.py's encoder, which is never learned: by x, by y, and a plain sum."""
+    return weight.ndim == 2 and len(weight) == 3 and len(weight[2].unique()) == 1
+
+
 @torch.no_grad()
 def untrained(controller: Player, visual: str, seed: int = 0, background: str | None = None) -> Player:
     """The controller's encoder architecture with fresh weights: the control for every claim about stitching."""
@@ -1210,12 +1215,14 @@ def untrained(controller: Player, visual: str, seed: int = 0, background: str | 
             if hasattr(layer, "reset_parameters") and not isinstance(layer, nn.Conv2d | nn.Linear):
                 layer.reset_parameters()  # type: ignore[operator]
         for name, weight in encoder.named_parameters():
-            if weight.ndim > 1:
+            if weight.ndim > 1 and not is_moments(weight):
                 weight.copy_(nn.init.orthogonal_(torch.empty(weight.shape), math.sqrt(2)))
             elif name.endswith("bias"):
                 weight.zero_()
     if setup.suite.is_centred and not encoder.per_frame:
         encoder.centre.copy_(torch.tensor(envs.usual_colour(setup)))
+    if setup.suite.trainer == "ppo_gym.py":
+        encoder.centre.copy_(torch.from_numpy(np.median(envs.look(setup).observations, axis=(0, 1, 2, 3))))
 
     network = Agent(encoder, nn.Sequential(), nn.Identity(), controller.network.controller)
     origin = {"encoder": controller.origin["encoder"] | {"seed": seed}, "controller": None, "anchors": None}

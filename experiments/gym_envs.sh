@@ -64,7 +64,7 @@ lander() {
 
 doom() {
     local module=vizdoom.gymnasium_wrapper episodes=50
-    both_ways doom render_hud=True --env-id $module:VizdoomBasic-v1 --task frame_skip=4 --frame-stack 1
+    both_ways doom render_hud=True --env-id $module:VizdoomBasic-v1 --task frame_skip=4 --frame-stack 1 --observe screen
 }
 
 reacher() {

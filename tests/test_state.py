@@ -347,3 +347,12 @@ def test_encoding_passes_over_any_state(trained):
     day = load_agent(trained / "day")
     frames = day.setup.probe()["observations"]
     assert np.array_equal(day.encode({"frames": frames, "state": np.zeros((len(frames), 9))}), day.encode(frames))
+
+
+@pytest.mark.slow
+def test_the_untrained_control_starts_as_the_trainer_would_under_its_look(trained):
+    control = stitch_eval.untrained(load_agent(trained / "day"), "sky=200").network.encoder
+    day = load_agent(trained / "day").network.encoder
+    assert (day.centre.tolist(), control.centre.tolist()) == ([20] * 3, [200] * 3)
+    assert torch.equal(control.layers[-2].weight, ppo_gym.moments(25).weight)
+    assert not torch.equal(control.layers[0].weight, day.layers[0].weight)
