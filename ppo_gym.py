@@ -651,6 +651,8 @@ def train(args: Args, run: "Run", agent: Agent, optimizers: list[Optimizer], anc
                 played.outcomes["reward"] /= reward_unit
             advantages = gae(played, args.gamma, args.gae_lambda)
             returns = played.values + advantages
+            if not played.outcomes["reward"].any():  # following the critic's noise would end all exploring
+                advantages = torch.zeros_like(advantages)
             columns = (played.obs, played.states, played.actions, played.logprobs, played.values, advantages, returns)
             batch = Batch(*(column.flatten(0, 1) for column in columns))
             figures = update(agent, optimizers, args, batch, anchors, fast_loss)
