@@ -710,8 +710,7 @@ def experiment(args: Args) -> None:
     continuous = envs.is_continuous(sight.actions)
     args.pad = sight.actions.sizes if isinstance(sight.actions, envs.Pad) else []
     agent = make_agent(args, 2 * sight.actions.shape[0] if continuous else int(sight.actions.n))
-    usual_colour = np.median(sight.observations, axis=(0, 1, 2, 3))  # or a bright background would drown the rest
-    agent.encoder.centre.copy_(torch.from_numpy(usual_colour))
+    agent.encoder.centre.copy_(torch.from_numpy(sight.usual_colour))  # or a bright background would drown the rest
     if continuous:
         learn_one_deviation(agent.controller.actor)
     check_memory(args, setup, agent)

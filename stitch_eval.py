@@ -1222,7 +1222,7 @@ def untrained(controller: Player, visual: str, seed: int = 0, background: str | 
     if setup.suite.is_centred and not encoder.per_frame:
         encoder.centre.copy_(torch.tensor(envs.usual_colour(setup)))
     if setup.suite.trainer == "ppo_gym.py":
-        encoder.centre.copy_(torch.from_numpy(np.median(envs.look(setup).observations, axis=(0, 1, 2, 3))))
+        encoder.centre.copy_(torch.from_numpy(envs.look(setup).usual_colour))
 
     network = Agent(encoder, nn.Sequential(), nn.Identity(), controller.network.controller)
     origin = {"encoder": controller.origin["encoder"] | {"seed": seed}, "controller": None, "anchors": None}

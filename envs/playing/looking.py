@@ -36,6 +36,11 @@ class Sight(NamedTuple):
     observations: np.ndarray  # a few, from random play
 
     @property
+    def usual_colour(self) -> np.ndarray:
+        """The median pixel, which on a flat background is that background."""
+        return np.median(self.observations, axis=(0, 1, 2, 3))
+
+    @property
     def rows(self) -> dict[str, np.ndarray]:
         """For a contact sheet: a row for each frame of the stack."""
         count = self.observations.shape[1]
