@@ -17,7 +17,7 @@ from envs.gym_envs import shrink
 
 from .cameras import Camera, as_images, find_cameras, summary
 from .looks import Flaws, Look
-from .painters import SIDE, Painter, broad_part, learn, palette_of, start
+from .painters import SIDE, Painter, broad_part, find_ground, learn, palette_of, start
 
 TILES = 8  # each way
 EXAMPLES = 300  # new frames that are paired
@@ -93,11 +93,11 @@ class Attempt:
         self.pair()
 
 
-def steady_error(look: Look, new: np.ndarray, screens: np.ndarray) -> np.ndarray:
-    """A screen's sharp edges fall otherwise than those of the small frames that were fitted."""
-    ours, theirs = (np.percentile(frames, (15, 50, 85), axis=0) for frames in (drawn(look, screens), new))
+def steady_error(imitated: np.ndarray, new: np.ndarray, noise: float) -> np.ndarray:
+    """What the imitated frames lack, in the places where neither they nor the new ones change."""
+    ours, theirs = (np.percentile(frames, (15, 50, 85), axis=0) for frames in (imitated, new))
     errors = theirs[1] - ours[1]
-    is_steady = np.maximum(ours[2] - ours[0], theirs[2] - theirs[0] - 3 * look.flaws.noise) < 8
+    is_steady = np.maximum(ours[2] - ours[0], theirs[2] - theirs[0] - 3 * noise) < 8
     return (errors * is_steady.all(axis=2, keepdims=True)).astype(np.float32)
 
 
@@ -108,13 +108,14 @@ def flaws_of(attempt: Attempt, pixels: int) -> Flaws:
     return Flaws(blur / SIDE, noise, quality=50 if hue_blur**2 > blur**2 + 0.05 else None)
 
 
-def mismatch_of(attempt: Attempt) -> float:
+def mismatch_of(attempt: Attempt, noise: float) -> float:
     """The share of a usual tile's difference from its mean that no imitated frame explains.
 
     Tiles are ninths of the picture: smaller ones would match any viewpoint, and whole frames no wall of bricks. The
     median passes over a corner that shows a score which the agent's own play never reached.
     """
-    gaps, _ = nearest_tiles(attempt.new, attempt.imitated, 3, SIDE // 4)
+    new = attempt.new - steady_error(attempt.imitated[::20], attempt.new, noise)
+    gaps, _ = nearest_tiles(new, attempt.imitated, 3, SIDE // 4)
     spreads = as_tiles(attempt.new, 3, SIDE // 4).var(1).mean(1)
     return float((gaps.mean(0) / (spreads + 4)).median())  # two levels are nothing, even if little ever moves
 
@@ -191,7 +192,8 @@ def fit_imitation(
     examples = varied(new)
     old = np.concatenate([random, skilled])
     palette = palette_of(screens)
-    backdrops = (False, True) if has_still_ground(random, palette) else (False,)
+    is_still = has_still_ground(random, palette)
+    backdrops = (False, True) if is_still else (False,)
     painters = [Painter(palette, camera, has_backdrop) for camera in cameras for has_backdrop in backdrops]
     attempts = [Attempt(painter, examples, old) for painter in tqdm(painters, "imitating", delay=1)]
     noise = min(np.median(one.variances) for one in attempts)  # which no account explains
@@ -200,10 +202,14 @@ def fit_imitation(
     camera = best.painter.camera
     rivals = [one for one in attempts if one.painter.camera.is_mirrored != camera.is_mirrored]
     is_symmetric = any(CLEARLY * errors[one] <= errors[best] for one in rivals)
+    if not is_still:
+        find_ground(best.painter, examples, mosaics(best.moved, best.partners))
+        best.pair()
     for pace in PACES:
         best.improve(pace)
 
     look = replace(best.painter.look(), flaws=flaws_of(best, height * width))
-    look = replace(look, still=look.still + steady_error(look, examples, screens))
+    # A screen's sharp edges fall otherwise than those of the small frames that were fitted.
+    look = replace(look, still=look.still + steady_error(drawn(look, screens), examples, look.flaws.noise))
     words = colour_words(best.painter), other_words(best.painter, look.flaws)
-    return Imitation(look, camera, is_symmetric, *words, mismatch_of(best), examples_of(best, look))
+    return Imitation(look, camera, is_symmetric, *words, mismatch_of(best, look.flaws.noise), examples_of(best, look))

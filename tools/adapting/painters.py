@@ -143,28 +143,31 @@ class Painter(nn.Module):
         return images.mul(255).round().byte().permute(0, 2, 3, 1).numpy()
 
 
-def start_colours(painter: Painter, mean: Tensor) -> None:
-    """Least squares, reweighted to pass over odd pixels and to change few of the colours. The light is a slope and a
-    vignette so far, and is fitted alongside, or it would pass for a change of whatever colour lies to one side."""
-    inside = painter.inside[0] > 0.99
+def fit_colours(painter: Painter, features: Tensor, images: Tensor, counted: Tensor) -> None:
+    """Least squares from old features to new images, reweighted to pass over odd pixels and to change few colours.
+
+    The light is a slope and a vignette so far. It is fitted alongside, or it would pass for a change of whatever colour
+    lies to one side.
+    """
+    inside = counted & (painter.inside > 0.99)
     down, across = torch.meshgrid(*[torch.linspace(-1, 1, 4)] * 2, indexing="ij")
     lamps = torch.stack([across, down, across.square() + down.square()])[:, None]
     if painter.has_backdrop:  # which stands in the ground's place, and tells nothing of the other colours or the light
-        inside &= painter.usual[0, 4] < 0.1
+        inside &= features[:, 4] < 0.1
         lamps *= 0
-    lights = log_light(lamps)[:, 0, inside].T
-    x = painter.usual[0][:, inside].T
+    lights = log_light(lamps).expand(-1, len(images), -1, -1)[:, inside]
+    x = features.movedim(1, -1)[inside]
     weights = torch.ones(len(x), 1)
     sizes = torch.ones(x.shape[1])
     for _ in range(20):
-        unlit = (mean / painter.light)[:, inside].T
+        unlit = (images / painter.light).movedim(1, -1)[inside]
         y = unlit - x[:, :3]
         pull = torch.diag(0.05 / (sizes + 1e-3))
         solver = torch.linalg.solve(x.T @ (weights * x) + pull, (weights * x).T)
         solution = solver @ y
         errors = y - x @ solution
 
-        effects = lights.T[..., None] * unlit  # of each lamp, less what the colours could do as well
+        effects = lights[..., None] * unlit  # of each lamp, less what the colours could do as well
         effects -= x @ (solver @ effects)
         weighted = (weights * effects).flatten(1)
         step = torch.linalg.solve(weighted @ effects.flatten(1).T + torch.eye(3), weighted @ errors.flatten())
@@ -180,7 +183,7 @@ def start(painter: Painter, new: np.ndarray, old: np.ndarray) -> None:
     """No two frames show one moment, but two mean frames show one scene. So do two medians, where little moves."""
     features = painter.features(as_images(old[:: len(old) // 150 + 1]))
     painter.usual = features.mean(0, keepdim=True)
-    start_colours(painter, as_images(new).mean(0))
+    fit_colours(painter, painter.usual, as_images(new).mean(0, keepdim=True), torch.tensor(True))
 
     painted = mixed(features, painter.paints) * painter.inside
     usual = painted.median(0).values
@@ -192,6 +195,20 @@ def start(painter: Painter, new: np.ndarray, old: np.ndarray) -> None:
         painter.backdrop[:] = painter.inside * around.lerp(surplus, known)
         surplus *= painter.inside * painter.usual[0, 4] < 0.1
     painter.marks[:] = surplus
+
+
+@torch.no_grad()
+def find_ground(painter: Painter, new: np.ndarray, paired: np.ndarray) -> None:
+    """A mean frame blends the ground with whatever is strewn evenly over it, but a median shows the ground alone.
+
+    The old frames must be paired already, or any difference in who played would pass for something strewn.
+    """
+    mean = painter.features(as_images(paired[::2])).mean(0, keepdim=True)
+    ground = painter.features(painter.palette[:1, :, None, None]).expand_as(mean)
+    images = as_images(new[::2])
+    is_ground = painter.usual[0, 4] > 0.5
+    counted = torch.stack([torch.ones_like(is_ground), is_ground])
+    fit_colours(painter, torch.cat([mean, ground]), torch.stack([images.mean(0), images.median(0).values]), counted)
 
 
 def learn(painter: Painter, new: np.ndarray, paired: np.ndarray, pace: float) -> None:
