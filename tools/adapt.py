@@ -59,7 +59,7 @@ class Args:
     save_anchors: str | None = None
     """repaint: an .npz file for the pairs that the map implies, with which two trained agents can be stitched"""
     steps: int | None = None
-    """gradient steps; by default 2,000 for imitate, 3,000 for distil, and 30,000 for `any`"""
+    """gradient steps; by default 1,500 for imitate, 3,000 for distil, and 30,000 for `any`"""
     keep: bool = False
     """write the agent even if it plays too badly"""
     background: str | None = None

@@ -18,7 +18,7 @@ from .adapting.students import Lesson, check_steps, distilled, undone
 from .adapting.warps import unwarp, unwarped
 
 PAIRS = 8000
-STEPS = 2000
+STEPS = 1500
 
 
 def imitated_play(agent: Player, view: envs.Setup, imitation: Imitation, seed: int) -> Lesson:

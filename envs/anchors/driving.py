@@ -89,7 +89,7 @@ def drive_lane(setup: Setup, style: str, stint: Stint, env: Env) -> Turns[tuple[
             seen = {key: camera.observation for key, camera in (cameras | viewers).items()}
             if own_key in wanted:
                 seen[own_key] = frames
-            take.drawn[len(take.actions)] = {key: pack(one) for key, one in seen.items()}
+            take.drawn[len(take.actions)] = {key: pack(one, wanted[key]) for key, one in seen.items()}
             if setup.state:
                 take.drawn[len(take.actions)][setup.state_key] = state.tobytes()
         take.sights.append(zlib.crc32(frames.tobytes()))

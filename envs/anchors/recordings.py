@@ -43,9 +43,9 @@ class Take:
         return Take(self.seed, self.task, self.actions[:steps], self.rewards[:steps])
 
 
-def pack(frames: np.ndarray) -> bytes:
-    """Most frames are mostly flat, so it is quicker to compress them than to hold them and send them whole."""
-    return zlib.compress(frames.tobytes(), level=1)
+def pack(frames: np.ndarray, view: Setup) -> bytes:
+    """Frames are mostly flat, unless seen through a lens, so it is quicker to compress them than to send them whole."""
+    return zlib.compress(frames.tobytes(), level=0 if view.needs_screen else 1)
 
 
 def unpack(packed: bytes, shape: tuple[int, ...]) -> np.ndarray:

@@ -15,7 +15,8 @@ import envs
 from envs import Refusal
 from stitch_eval import Player
 
-ROUNDS = (6, 12, 24, 48)  # how many episodes each agent has played, at each chance to stop
+ROUNDS = (3, 6, 12, 24, 48)  # how many episodes each agent has played, at each chance to stop
+BLIND_EPISODES = 6
 MIN_STEPS = 1000  # of the original's: short episodes are cheap, and say little
 MAX_STEPS = 15_000
 OF_COST = 0.2  # the share of what the look cost that may stay lost
@@ -103,7 +104,7 @@ class Judge:
 
     @cached_property
     def blind(self) -> float:
-        episodes = self.play(blindfolded(self.agent), envs.VALIDATION_SEEDS[: ROUNDS[0]])
+        episodes = self.play(blindfolded(self.agent), envs.VALIDATION_SEEDS[:BLIND_EPISODES])
         return float(scores(episodes).mean())
 
     def trial(self, fit: Player) -> Trial:
