@@ -60,15 +60,16 @@ class Game(NamedTuple):
     has_each_alone: bool
     triples: int  # for each agent
     script: tuple[str, ...] = ()
+    is_symmetric: bool = False  # so that its user must say when it is mirrored
 
 
 GAMES: dict[str, Game] = {
-    "cars": Game(("pretrained/carracing_green", "pretrained/carracing_blue_slow"), 8, True, 2),
-    "pong": Game(("pretrained/pong_sticky_plain",), 4, True, 3),
-    "boxing": Game(("pretrained/boxing_plain",), 4, True, 0),
-    "breakout": Game(("pretrained/breakout_plain",), 8, True, 0),
-    "catch": Game(("runs/gym/catch_1",), 100, False, 3, ("examples.catch",)),
-    "cartpole": Game(("runs/gym/cartpole_1",), 10, False, 2, ("examples.control_suite",)),
+    "cars": Game(("pretrained/carracing_green", "pretrained/carracing_blue_slow"), 6, True, 2),
+    "pong": Game(("pretrained/pong_sticky_plain",), 3, True, 3),
+    "boxing": Game(("pretrained/boxing_plain",), 3, True, 0),
+    "breakout": Game(("pretrained/breakout_plain",), 6, True, 0),
+    "catch": Game(("runs/gym/catch_1",), 100, False, 3, ("examples.catch",), is_symmetric=True),
+    "cartpole": Game(("runs/gym/cartpole_1",), 10, False, 2, ("examples.control_suite",), is_symmetric=True),
 }
 
 
@@ -140,9 +141,11 @@ def measure(case: Case, folder: Path) -> list[object]:
     agent = stitch_eval.load_agent(case.agent, game.script, device="cpu")
     visual = photograph(case.look, folder) if case.kind == "photograph" else f"{agent.setup.visual}+{case.look}"
     recording = record(agent, visual, case.recording, folder)
+    args = adapt.Args(case.agent, str(folder), frames=str(recording), keep=True, script=list(game.script))
+    args.mirrored = game.is_symmetric and "mirrored" in case.look
     start = time.monotonic()
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        adapt.adapt(adapt.Args(case.agent, str(folder), frames=str(recording), keep=True, script=list(game.script)))
+        adapt.adapt(args)
     seconds = round(time.monotonic() - start)
     [found] = re.findall(r"The new look: (.*)\.", printed.getvalue())
     verdict = "refused" if "Kept as asked" in printed.getvalue() else "written"
