@@ -38,7 +38,7 @@ from tools.repaint import repaint
 
 ROOT = Path(__file__).resolve().parent.parent
 COLOURS = ("d6421b", "4c69d0", "731755", "99d0ba", "fe30e1")  # drawn at random; nothing was tuned on them
-PHOTOGRAPHS = ("rocket", "immunohistochemistry", "hubble_deep_field", "astronaut", "coffee", "chelsea")
+PHOTOGRAPHS = ("stereo_motorcycle", "retina", "camera", "brick", "coins", "gravel")  # likewise unused
 KNOCKED = "green+mirrored+tilted+dimmed"
 CARS = ("carracing_green", "carracing_red", "carracing_blue_slow")
 GAMES = ("pong", "boxing", "breakout")
@@ -150,7 +150,8 @@ def sample(name: str) -> np.ndarray:
         from skimage import data
     except ImportError:
         raise Refusal("the photographs come from scikit-image: run pip install scikit-image") from None
-    return getattr(data, name)()
+    picture = getattr(data, name)()
+    return np.dstack([picture[0] if name.startswith("stereo") else picture] * 3)[..., :3]  # some are grey
 
 
 def photograph(name: str, folder: Path) -> str:
@@ -188,12 +189,12 @@ def distilled(folder: Path) -> Iterator[Row]:
 def any_look(folder: Path) -> Iterator[Row]:
     """The stored agents, whose command.txt makes them."""
     for place, colour in enumerate(COLOURS):
-        for name, stored in (("carracing_green", "carracing_any"), ("pong_plain", "pong_any")):
+        for name, stored in (("carracing_green", "carracing_any"), ("pong_sticky_plain", "pong_any")):
             yield from measure(name, colour, seeds_of(name, place), {stored: partial(load(stored).under, colour)})
-    for picture in PHOTOGRAPHS:
+    for place, picture in enumerate(PHOTOGRAPHS):
         for kind, make in (("photograph", photograph), ("video", pan)):
             methods: dict[str, Make] = {"pong_any": partial(load("pong_any").under, make(picture, folder))}
-            yield from measure("pong_plain", f"{kind} of {picture}", range(1, 4), methods)
+            yield from measure("pong_sticky_plain", f"{kind} of {picture}", seeds_of("pong", place), methods)
 
 
 PARTS = {

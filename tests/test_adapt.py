@@ -20,7 +20,7 @@ from envs import Refusal
 from envs.anchors import driving
 from stitch_eval import Agent, Controller, Encoder, load_agent, stitch
 from tools import adapt, distil, repaint
-from tools.adapting import colours, new_looks, trials, watching
+from tools.adapting import colours, keys, new_looks, trials, watching
 
 PONG = PRETRAINED / "pong_plain"
 CAR = PRETRAINED / "carracing_green"
@@ -252,6 +252,28 @@ def test_any_needs_no_method_and_is_judged_on_several_colours(monkeypatch, capsy
     call(adapt, CAR, "--visual", "Any", "--steps", "2e0", "--keep", "--out", "new")
     assert load("new").setup == load(CAR).setup
     assert f"adapted, under {', '.join(distil.ANY_COLOURS)}" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_key_shows_the_agent_its_own_game_over_any_picture(monkeypatch):
+    monkeypatch.setattr(keys, "MOMENTS", 40)
+    agent = load(PRETRAINED / "pong_sticky_plain")
+    call(adapt, PRETRAINED / "pong_sticky_plain", "--visual", "any", "--keep", "--out", "keyed")
+    picture = np.random.default_rng(0).integers(256, size=(210, 160, 3), dtype=np.uint8)
+    picture[::2, ::2] = 236  # specks of the ball's own colour
+    cv2.imwrite("specks.png", picture)
+    adapted = load("keyed").under("specks.png")
+    recording = envs.record([agent.driver()], 40, steps=800, seed=99, views=[agent.setup, adapted.setup])
+    ours, theirs = (one.network.policy(recording.frames(one.setup)) for one in (adapted, agent))
+    assert np.median(np.abs(ours - theirs)) < 0.02 * theirs.std()
+
+
+@pytest.mark.slow
+def test_there_is_no_key_for_a_view_that_blends_its_sprites(monkeypatch):
+    monkeypatch.setattr(keys, "MOMENTS", 24)
+    monkeypatch.setattr(keys, "SIDE", 150)
+    agent = load(PRETRAINED / "boxing_plain")
+    assert keys.keyed(agent, agent.setup.under("0000c8"), 0) is None
 
 
 # ---- The verdict ----

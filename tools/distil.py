@@ -13,6 +13,7 @@ from envs.gym_envs import shrink
 from stitch_eval import Player
 
 from .adapting.fronts import checked_copy, repeatable
+from .adapting.keys import keyed
 from .adapting.students import Lesson, check_steps, distilled
 from .adapting.trials import Judge, rule
 
@@ -151,6 +152,7 @@ def distil(
     """
     given = agent
     agent = checked_copy(given)
+    may_key = is_any(visual) and agent.setup.is_atari and steps is None
     if steps is None:
         steps = ANY_STEPS if is_any(visual) else STEPS
     check_steps(steps)
@@ -162,7 +164,8 @@ def distil(
         if pairs:
             student = from_pairs(agent, agent.setup.under(visual), pairs, steps, seed, is_played=judge is not None)
         else:
-            student = from_replays(agent, str(visual), steps, seed)
+            key = keyed(agent, flat_looks(agent.setup)[1], seed) if may_key else None
+            student = key or from_replays(agent, str(visual), steps, seed)
         if judge:
             trial = judge.trial(student)
             judge.report(trial)
