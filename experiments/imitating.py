@@ -39,6 +39,7 @@ from tools import adapt
 
 Name = Literal["cars", "pong", "boxing", "breakout", "catch", "cartpole"]
 COLUMNS = ("game", "kind", "agent", "look", "recording", "found", "verdict", "seconds", "own", "unadapted", "adapted")
+SEED = 1  # of the looks. After a change to the method that they have prompted, draw others
 STEPS = 1500  # of a recording, which as screenshots has every third
 
 # Each change's range of strengths, in the order in which a camera would apply them.
@@ -96,7 +97,7 @@ def with_strength(name: str, rng: np.random.Generator) -> str:
 
 def cases(name: str) -> Iterator[Case]:
     game = GAMES[name]
-    rng = np.random.default_rng(get_args(Name).index(name))
+    rng = np.random.default_rng([SEED, get_args(Name).index(name)])
     for agent in game.agents:
         looks = [("alone", with_strength(change, rng)) for change in STRENGTHS if game.has_each_alone]
         pool = [rng.choice(list(CHANGES)), *STRENGTHS]

@@ -3,7 +3,7 @@
     python tools/adapt.py pretrained/carracing_green --visual 4b0082 --out runs/indigo
     python tools/adapt.py pretrained/carracing_green --frames knocked.mp4 --out runs/knocked
     python tools/adapt.py pretrained/carracing_green --visual far --method distil --out runs/far
-    python tools/adapt.py pretrained/pong_plain --visual any --out runs/pong_any
+    python tools/adapt.py pretrained/pong_sticky_plain --visual any --out runs/pong_any
 
 The result is an ordinary agent. It plays beside the original first, and is refused if it wins back too little.
 """
@@ -28,7 +28,7 @@ from stitch_eval import Player
 from .adapting.new_looks import NewLook
 from .adapting.students import check_steps
 from .distil import distil, is_any
-from .imitate import STEPS, imitate, imitated
+from .imitate import imitate, imitated
 from .repaint import repaint, repainted
 
 # The flags that only some methods take.
@@ -59,7 +59,8 @@ class Args:
     save_anchors: str | None = None
     """repaint: an .npz file for the pairs that the map implies, with which two trained agents can be stitched"""
     steps: int | None = None
-    """gradient steps; by default 1,500 for imitate, 3,000 for distil, and 30,000 for `any`"""
+    """gradient steps; by default 1,500 for imitate, or 4,500 on a still background; 3,000 for distil, or 30,000 for an
+    `any` that has no key"""
     keep: bool = False
     """write the agent even if it plays too badly"""
     background: str | None = None
@@ -87,16 +88,15 @@ def method_of(args: Args) -> str:
     raise Refusal(f"{method} does not take {flags}: use {' or '.join(f'--method {one}' for one in able)}")
 
 
-def auto(agent: Player, args: Args, steps: int, sheets: dict[str, Path]) -> Player:
+def auto(agent: Player, args: Args, sheets: dict[str, Path]) -> Player:
     """A recording is repainted only if nothing but its colours is new, since the least flaw garbles the map."""
-    check_steps(steps)
     look = NewLook(agent, args.visual, args.frames, args.seed)
     fits = {}
     with look.opened(sheets["imitate"], args.keep):
         if not args.frames or look.imitation.is_of_colours:
             fits["repaint"], _ = repainted(look)
         if not fits or not look.judge.trial(fits["repaint"].agent).is_whole:
-            fits["imitate"] = imitated(look, steps)
+            fits["imitate"] = imitated(look, args.steps)
         best = look.best(list(fits.values()))
         [method] = [method for method, fit in fits.items() if fit is best]
         print(f"Using {method}.")
@@ -105,6 +105,7 @@ def auto(agent: Player, args: Args, steps: int, sheets: dict[str, Path]) -> Play
 
 def adapt(args: Args) -> None:
     method = method_of(args)
+    check_steps(args.steps)
     out = Path(args.out).expanduser()
     out = out if out.suffix == ".pt" else out / "agent.pt"
     prefix = "" if out.name == "agent.pt" else f"{out.stem}."
@@ -119,15 +120,15 @@ def adapt(args: Args) -> None:
     for path in written:
         with files.lock(path):  # a folder that cannot be written in is refused before the work
             pass
-    steps = STEPS if args.steps is None else args.steps
     if method == "distil":
         adapted = distil(agent, args.visual, args.steps, args.seed, args.keep, args.pairs)
     elif method == "repaint":
         adapted = repaint(agent, args.visual, args.frames, args.seed, sheets[method], args.save_anchors, args.keep)
     elif method == "imitate":
-        adapted = imitate(agent, args.visual, args.frames, args.seed, sheets[method], steps, args.keep, args.mirrored)
+        sheet = sheets[method]
+        adapted = imitate(agent, args.visual, args.frames, args.seed, sheet, args.steps, args.keep, args.mirrored)
     else:
-        adapted = auto(agent, args, steps, sheets)
+        adapted = auto(agent, args, sheets)
     adapted.save(out)
     print("wrote", ", ".join(map(str, written)))
 

@@ -19,6 +19,7 @@ from .adapting.warps import unwarp, unwarped
 
 PAIRS = 8000
 STEPS = 1500
+STEPS_ON_PICTURE = 4500  # a small ball is slow to find on a busy background
 
 
 def imitated_play(agent: Player, view: envs.Setup, imitation: Imitation, seed: int) -> Lesson:
@@ -29,7 +30,7 @@ def imitated_play(agent: Player, view: envs.Setup, imitation: Imitation, seed: i
         return Lesson(recording.frames(imitated), recording.frames(agent.setup), recording.states(agent.setup))
 
 
-def taught(look: NewLook, imitation: Imitation, steps: int) -> Fit:
+def taught(look: NewLook, imitation: Imitation, steps: int | None) -> Fit:
     """The agent behind layers that undo any move of the camera, and others that have learned to undo the rest."""
     agent = look.agent
     own = agent.setup
@@ -40,6 +41,7 @@ def taught(look: NewLook, imitation: Imitation, steps: int) -> Fit:
     if has_moved:
         lesson = lesson._replace(new=unwarped(lesson.new, imitation.camera.to_new, view, own))
         examples = unwarped(examples, imitation.camera.to_new, view, own)
+    steps = steps or (STEPS_ON_PICTURE if imitation.has_picture else STEPS)
     student = distilled(agent, look.setup, lesson, steps, "imitate")
     sheet = imitation.examples | {"undone": undone(student, examples, agent)}
     if has_moved:
@@ -49,7 +51,7 @@ def taught(look: NewLook, imitation: Imitation, steps: int) -> Fit:
     return Fit(student, sheet, look.step)
 
 
-def imitated(look: NewLook, steps: int) -> Fit:
+def imitated(look: NewLook, steps: int | None) -> Fit:
     """Frames cannot tell whether a game that looks the same both ways is mirrored, but play in an env can."""
     fit = taught(look, look.imitation, steps)
     if not look.imitation.is_symmetric or not look.is_drawn or look.judge.trial(fit.agent).passes:
@@ -64,7 +66,7 @@ def imitate(
     frames: str | Path | None = None,
     seed: int = 0,
     sheet: str | Path | None = None,
-    steps: int = STEPS,
+    steps: int | None = None,
     keep: bool = False,
     mirrored: bool = False,
 ) -> Player:

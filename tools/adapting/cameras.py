@@ -1,6 +1,7 @@
 """Where a new look's camera stands, found from frames that are not pairs. A picture spans -1 to 1 each way."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,10 +42,10 @@ class Camera(NamedTuple):
     @property
     def words(self) -> list[str]:
         log_zoom, angle, right, down = self.pose.tolist()
-        degrees = math.degrees(angle)
+        degrees = round(abs(math.degrees(angle)))
         findings = {
             "mirrored": self.is_mirrored,
-            f"tilted by {abs(degrees):.0f} degrees {'anti' * (angle < 0)}clockwise": abs(degrees) > 0.75,
+            f"tilted by {degrees} degree{'s' * (degrees > 1)} {'anti' * (angle < 0)}clockwise": abs(angle) > 0.013,
             f"zoomed to {math.exp(log_zoom):.0%}": abs(log_zoom) > 0.015,
             f"shifted {'right' if right > 0 else 'left'} by {abs(right) / 2:.0%}": abs(right) > 0.015,
             f"shifted {'down' if down > 0 else 'up'} by {abs(down) / 2:.0%}": abs(down) > 0.015,
@@ -114,19 +115,24 @@ def refine(cameras: Camera, new: Tensor, old: Tensor, side: int, steps: int) -> 
     return misfits.detach()
 
 
-def search(new: Tensor, old: Tensor, width: float, new_width: float) -> tuple[float, Camera]:
+def search(new: Tensor, old: Tensor, start: Camera, stages: Sequence[tuple[int, int, int]]) -> tuple[float, Camera]:
     """From coarse maps to fine ones. Each stage also starts afresh from a camera that has not moved."""
-    poses = torch.tensor([(math.log(zoom), math.radians(angle), 0, 0) for zoom in ZOOMS for angle in DEGREES])
-    for side, steps, kept in STAGES:
-        cameras = Camera(F.pad(poses, (0, 0, 0, 1)), width, new_width)
+    poses = start.pose
+    for side, steps, kept in stages:
+        cameras = start._replace(pose=F.pad(poses, (0, 0, 0, 1)))
         misfits, best = refine(cameras, new, old, side, steps).topk(kept, largest=False)
         poses = cameras.pose[best]
-    return float(misfits[0]), Camera(poses[0], width, new_width)
+    return float(misfits[0]), start._replace(pose=poses[0])
 
 
 def find_cameras(new: Tensor, old: Tensor, width: float, new_width: float) -> list[Camera]:
     """Those that explain the summaries about as well as any, the unmirrored first."""
-    widths = [width] if abs(new_width / width - 1) < 0.01 else [width, new_width]  # it may be framed, or stretched
-    found = [search(new, old, hand * one, new_width) for hand in (1, -1) for one in widths]
-    least = min(loss for loss, _ in found)
-    return [camera for loss, camera in found if loss < least + CLOSE]
+    poses = torch.tensor([(math.log(zoom), math.radians(angle), 0, 0) for zoom in ZOOMS for angle in DEGREES])
+    shapes = [width] if abs(new_width / width - 1) < 0.01 else [width, new_width]  # it may be framed, or stretched
+    widths = [hand * shape for hand in (1, -1) for shape in shapes]
+    found = [search(new, old, Camera(poses, one, new_width), STAGES[:-1])[1] for one in widths]
+    # A symmetric game fits both ways in one pose, and must not seem mirrored because only that search found it.
+    poses = torch.stack([camera.pose for camera in found])
+    finals = [search(new, old, Camera(poses, one, new_width), STAGES[-1:]) for one in widths]
+    least = min(loss for loss, _ in finals)
+    return [camera for loss, camera in finals if loss < least + CLOSE]

@@ -135,6 +135,7 @@ class Imitation(NamedTuple):
     others: list[str]
     mismatch: float
     examples: dict[str, np.ndarray]
+    has_picture: bool = False  # behind the game
 
     @property
     def words(self) -> str:
@@ -212,4 +213,5 @@ def fit_imitation(
     # A screen's sharp edges fall otherwise than those of the small frames that were fitted.
     look = replace(look, still=look.still + steady_error(drawn(look, screens), examples, look.flaws.noise))
     words = colour_words(best.painter), other_words(best.painter, look.flaws)
-    return Imitation(look, camera, is_symmetric, *words, mismatch_of(best, look.flaws.noise), examples_of(best, look))
+    mismatch = mismatch_of(best, look.flaws.noise)
+    return Imitation(look, camera, is_symmetric, *words, mismatch, examples_of(best, look), has_picture(best.painter))

@@ -25,8 +25,8 @@ class Lesson(NamedTuple):
     states: np.ndarray
 
 
-def check_steps(steps: int) -> None:
-    if not 1 <= steps <= 10**7:
+def check_steps(steps: int | None) -> None:
+    if steps is not None and not 1 <= steps <= 10**7:
         raise Refusal(f"--steps is {steps:,}: use 1 to 10,000,000")
 
 
