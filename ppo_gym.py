@@ -74,7 +74,7 @@ class Args:
     pad: tyro.conf.Suppress[list[int]] = field(default_factory=list)
     """for MultiBinary or MultiDiscrete actions, how many positions each button has"""
     coarse: tyro.conf.Suppress[bool] = False
-    """whether it goes on from a file of 0.2.0, and so has that file's encoder"""
+    """whether it goes on from a file of 0.2.0, and so has that file's layers"""
 
     # The agent
     motion: int = 4
@@ -374,7 +374,9 @@ def make_agent(args: Args, num_outputs: int) -> Agent:
         head = RelativeHead(args.num_anchors, width, args.decorrelate)
         width = args.num_anchors
     hidden = 256
-    layers = nn.Sequential(nn.LayerNorm(width), nn.ReLU(), orthogonal(nn.Linear(width, hidden)), nn.ReLU())
+    layers = nn.Sequential(nn.LayerNorm(width), orthogonal(nn.Linear(width, hidden)), nn.ReLU())
+    if args.coarse:  # on moments, this would hide all that is left of the middle or above it
+        layers.insert(1, nn.ReLU())
     actor = make_actor(args, hidden, num_outputs)
     critic = orthogonal(nn.Linear(hidden, 1), gain=0.0)  # so there is no noise to chase before the first reward
     for_state = make_state_layers(sum(args.state.values()), hidden) if args.state else ()
@@ -1161,7 +1163,7 @@ def load_start(agent: Agent, args: Args, setup: envs.Setup) -> str:
     probe = [batch.numpy() for name, batch in file["probe"].items() if name != "logits"]
     expected = file["probe"]["logits"].numpy()
     fresh = []
-    if agent.policy(*setup.probe().values()).shape != expected.shape or not theirs.has_actions_of(setup):
+    if agent.policy(*setup.probe().values()).shape != expected.shape or not envs.same_actions(theirs, setup):
         fresh = ["actor"]
     if theirs.state_key != setup.state_key:
         fresh = ["state_layers", "mixer", "actor", "critic"]

@@ -306,6 +306,12 @@ def test_a_start_brings_what_it_observes_and_a_frozen_controller_keeps_its_scale
 
 
 @pytest.mark.slow
+def test_a_start_gets_a_new_actor_for_other_actions_of_the_same_number(trained):
+    call(ppo_gym, *SIGNAL, "--init-from", trained / "day", "--task", "dial=True", "--run-dir", "dial")
+    assert weights("dial")["controller.actor.weight"].abs().max() < 0.1
+
+
+@pytest.mark.slow
 def test_a_copy_with_a_relative_head_and_code_of_its_own_resumes_and_opens(monkeypatch):
     views = ("--env-id", "Signal-v0", "--size", 32, "--frame-stack", 1, "--observe", "rear", "goal")
     call(collect_anchors, *views, "--num-anchors", 8, "--steps", 8, "--out", "a.npz")
