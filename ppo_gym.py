@@ -712,7 +712,7 @@ def experiment(args: Args) -> None:
     continuous = envs.is_continuous(sight.actions)
     args.pad = sight.actions.sizes if isinstance(sight.actions, envs.Pad) else []
     agent = make_agent(args, 2 * sight.actions.shape[0] if continuous else int(sight.actions.n))
-    agent.encoder.centre.copy_(torch.from_numpy(sight.usual_colour))  # or a bright background would drown the rest
+    agent.encoder.centre.copy_(torch.tensor(envs.usual_colour(setup)))  # or a bright background drowns the rest
     if continuous:
         learn_one_deviation(agent.controller.actor)
     check_memory(args, setup, agent)

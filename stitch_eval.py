@@ -1221,8 +1221,6 @@ def untrained(controller: Player, visual: str, seed: int = 0, background: str | 
                 weight.zero_()
     if setup.suite.is_centred and not encoder.per_frame:
         encoder.centre.copy_(torch.tensor(envs.usual_colour(setup)))
-    if setup.suite.trainer == "ppo_gym.py":
-        encoder.centre.copy_(torch.from_numpy(envs.look(setup).usual_colour))
 
     network = Agent(encoder, nn.Sequential(), nn.Identity(), controller.network.controller)
     origin = {"encoder": controller.origin["encoder"] | {"seed": seed}, "controller": None, "anchors": None}

@@ -29,16 +29,9 @@ from envs.gym_state import batched, frames_and_state
 from envs.names import Refusal, command
 from envs.playing.actions import agreement, chance_agreement, choose, is_continuous, random_action
 from envs.playing.allocator import keep_freed_memory
-from envs.playing.episodes import (
-    ANCHOR_SEEDS,
-    VALIDATION_SEEDS,
-    Episode,
-    play,
-    training_seeds,
-    usual_colour,
-)
+from envs.playing.episodes import ANCHOR_SEEDS, VALIDATION_SEEDS, Episode, play, training_seeds
 from envs.playing.homes import visit
-from envs.playing.looking import Sight, env_code, look, observing, own_stack, same_actions
+from envs.playing.looking import Sight, env_code, look, observing, own_stack, same_actions, usual_colour
 from envs.playing.machine import usable_memory
 from envs.playing.vector import VectorEnv
 from envs.playing.video import VIDEO_SUFFIXES, write_video

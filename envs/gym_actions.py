@@ -71,6 +71,8 @@ class PlainActions(gym.ActionWrapper[Any, Any, Any]):
         if isinstance(self.theirs, spaces.Discrete):
             return int(self.theirs.start) + int(action)
         if isinstance(self.action_space, Pad):
+            if np.size(action) != 1:
+                raise Refusal(f"a pad takes a combination's number, not {action}: see its action_space.positions")
             return self.combinations[int(action)].copy()
         scaled = (self.middle + self.radius * np.ravel(action)).reshape(self.theirs.shape)
         return np.clip(scaled, self.theirs.low, self.theirs.high).astype(self.theirs.dtype)

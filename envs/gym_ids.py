@@ -84,7 +84,8 @@ def find_spec(env_id: str) -> EnvSpec:
         return gym.registry[name]
     if module in sys.modules:
         raise unknown_env(name, f"check the id against the gymnasium.register calls in {module}")
-    raise Refusal(f"{name} needs the module {module}, and opening a file runs no code: add --script {module}")
+    fix = f"add --script {module}, or script={module!r} in Python"
+    raise Refusal(f"{name} needs the module {module}, and opening a file runs no code: {fix}")
 
 
 def find_creator(spec: EnvSpec) -> Callable[..., Any]:

@@ -135,6 +135,7 @@ GYM = Suite(
     declared_code=gym_ids.declared_code,
     lives_apart=True,
     num_anchors=4000,
+    is_centred=True,
 )
 
 

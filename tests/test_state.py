@@ -20,6 +20,7 @@ import collect_anchors
 import envs
 import ppo_gym
 import stitch_eval
+from envs import Refusal
 from envs.gym_state import choose_parts
 from stitch_eval import load_agent, stitch
 from tools import export_agent
@@ -178,6 +179,8 @@ def test_a_pad_offers_each_combination_once_in_the_envs_own_type(shows, space, p
     taken = env.unwrapped.taken
     assert [tuple(action.ravel()) for action in taken] == list(itertools.product(*positions))
     assert space.contains(taken[-1]) and taken[-1].dtype == space.dtype
+    with pytest.raises(Refusal, match="a combination's number"):
+        env.step(taken[-1])
 
 
 def test_a_pads_policy_is_a_choice_for_each_button():

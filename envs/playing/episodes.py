@@ -23,13 +23,6 @@ def training_seeds(seed: int, iteration: int, count: int) -> list[int]:
     return rng.integers(TRAINING_SEEDS.start, TRAINING_SEEDS.stop, count).tolist()
 
 
-def usual_colour(setup: Setup) -> list[float]:
-    """The median of a first frame, which on a flat background is that background."""
-    with setup.make() as env:
-        observation, _ = env.reset(seed=TRAINING_SEEDS[0])
-    return np.median(observation, axis=(0, 1, 2)).tolist()
-
-
 @dataclass
 class Episode:
     seed: int

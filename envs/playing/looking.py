@@ -36,11 +36,6 @@ class Sight(NamedTuple):
     observations: np.ndarray  # a few, from random play
 
     @property
-    def usual_colour(self) -> np.ndarray:
-        """The median pixel, which on a flat background is that background."""
-        return np.median(self.observations, axis=(0, 1, 2, 3))
-
-    @property
     def rows(self) -> dict[str, np.ndarray]:
         """For a contact sheet: a row for each frame of the stack."""
         count = self.observations.shape[1]
@@ -76,6 +71,11 @@ def watch(state: Container[str], env: Env) -> Sight:
 def look(setup: Setup) -> Sight:
     """What an agent sees. An env that cannot be made, drawn or seen is refused."""
     return visit(setup, partial(watch, setup.state))
+
+
+def usual_colour(setup: Setup) -> list[float]:
+    """The median pixel, which on a flat background is that background."""
+    return np.median(look(setup).observations, axis=(0, 1, 2, 3)).tolist()
 
 
 def same_actions(one: Setup, other: Setup) -> bool:
