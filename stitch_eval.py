@@ -408,7 +408,8 @@ class Player:
         if array.dtype != np.uint8 or shape != self.setup.shape or not len(array):
             wanted = f"a batch of arrays of shape {self.setup.shape}" if batched else f"of shape {self.setup.shape}"
             found = f"{array.dtype} of shape {array.shape}"
-            raise Refusal(f"{argument} must be uint8 and {wanted}, as make_env() gives them, and not {found}")
+            fix = "take them from make_env(), or stack frames from setup.as_frame"
+            raise Refusal(f"{argument} must be uint8 and {wanted}, and not {found}: {fix}")
         return array
 
     def inputs(self, observations: Any, argument: str, batched: bool = True) -> list[np.ndarray]:
@@ -2070,7 +2071,11 @@ def load_matchups(args: Args) -> list[tuple[Player, Player]]:
 
     @cache
     def load(name: str) -> Player:
-        return load_agent(name, scripts, args.device)
+        agent = load_agent(name, scripts, args.device)
+        if "undrawn" in agent.origin["encoder"]["settings"] and args.episodes and not args.play_visuals:
+            cause = f"{name} was adapted to pictures, and its env still draws {agent.setup.label}"
+            raise Refusal(f"{cause}: name a look with --play-visuals, or give it your own frames from Python")
+        return agent
 
     if not (args.encoders and args.controllers):
         return [(load(name), load(name)) for name in args.encoders or args.controllers]

@@ -77,9 +77,10 @@ def split_visual(visual: str) -> tuple[str, str]:
 def hint(look: str) -> str:
     """For a look that was refused, if a change seems to be misspelled or misplaced in it."""
     names = [*CHANGES, *LENSES]
-    if not any(get_close_matches(word, names, cutoff=0.7) for word in re.findall(r"[a-z]+", look.lower())):
-        return ""
-    return f". Changes of picture come last, as in LOOK+tilted:5+dimmed, and are {', '.join(names)}"
+    for word in re.findall(r"[a-z]+", look.lower()):
+        for name in get_close_matches(word, names, n=1, cutoff=0.7):
+            return f". If {word!r} is the change {name}, spell and place it as in LOOK+{name}, or LOOK+tilted:5+dimmed"
+    return ""
 
 
 def needs_screen(change: str) -> bool:

@@ -277,6 +277,10 @@ class Setup:
 
     def as_frame(self, picture: np.ndarray) -> np.ndarray:
         """A picture of the whole screen, cropped and shrunk as the agent's frames are."""
+        picture = np.asarray(picture)
+        if picture.dtype != np.uint8 or picture.shape[2:] != (3,):
+            found = f"{picture.dtype} of shape {picture.shape}"
+            raise Refusal(f"a picture must be uint8 RGB, not {found}: give Image.open(path).convert('RGB') or the like")
         if self.crop and picture.shape[:2] != (self.size, self.size):
             top, bottom = self.suite.playfield(self.env_id)
             picture = picture[round(top * len(picture)) : round(bottom * len(picture))]

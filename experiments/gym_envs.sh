@@ -54,7 +54,7 @@ pendulum() {
 
 cartpole() {
     local module=examples.control_suite episodes=10
-    both_ways cartpole "colours=warm, shift=0.3" --env-id $module:Control-v0 --frame-skip 8
+    both_ways cartpole "colours=warm, shift=0.3" --env-id $module:Control-v0 --frame-skip 8 --total-timesteps 153600
 }
 
 lander() {

@@ -419,6 +419,8 @@ def test_the_result_is_on_the_device_of_the_agent_given(monkeypatch):
         (("--visual", "red", "--seed", -1), "seed"),
         (("--frames", "nowhere"), "nowhere"),
         (("--frames", "mine.png"), "too few"),
+        (("--frames", "new/"), "another --out"),
+        (("--frames", "mine.png", "--method", "distil"), "--pairs NEW OLD"),
         (("--visual", "red", "--save-anchors", "mine.png"), "in the way"),
         (("--visual", "red", "--out", CAR), "in the way"),
         (("--visual", "red", "--out", "mine.png"), "mine.png"),

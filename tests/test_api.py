@@ -79,9 +79,8 @@ def test_mistakes_are_named_in_the_calls_own_terms(tiny, agents):
         "a row for each moment": lambda: stitch(green, red, (frames, frames[1:])),
         "anchors[1] must be uint8": lambda: stitch(green, red, (frames, frames / 255)),
         "cannot take 500 anchors": lambda: stitch(green, red, tiny / "anchors.npz", num_anchors=500),
-        "of shape (1, 48, 48, 3), as make_env() gives them, and not uint8 of shape (48, 48, 3)": lambda: green.act(
-            frames[0, 0]
-        ),
+        "must be uint8 RGB": lambda: green.setup.as_frame("shot.png"),
+        "of shape (1, 48, 48, 3), and not uint8 of shape (48, 48, 3)": lambda: green.act(frames[0, 0]),
         "observations must be uint8 and a batch": lambda: green.encode(frames[0]),
         "no_idle has other actions": lambda: green.under(task="no_idle"),
         "1 or more episodes": lambda: green.evaluate(episodes=0),

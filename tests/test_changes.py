@@ -141,7 +141,7 @@ def test_a_chain_has_one_spelling():
         ("shifted:5%", "as in shifted:0.06"),
         ("mirrored:2", "no strength"),
         ("dimmed:0.5", "no strength"),
-        ("tilted+red", "come last"),
+        ("tilted+red", "place it as in LOOK.tilted"),
         ("red+blured", "blurred"),
         ("tilted=5", "tilted:5"),
     ],

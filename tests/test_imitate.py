@@ -14,6 +14,7 @@ from test_export import assert_same_outputs, exported
 
 import envs
 import ppo_carracing
+import stitch_eval
 from envs import Refusal, lenses
 from stitch_eval import load_agent
 from tools import adapt, imitate
@@ -105,6 +106,8 @@ def test_jpegs_of_a_knocked_camera_in_uneven_light_give_an_agent_and_an_estimate
     assert [float(number) for number in re.findall(r"\d+", found)[:2]] == pytest.approx([10, 80], abs=2)
     assert out.count("(an estimate)") == 2
     assert Path("new/imitated.png").exists()
+    assert "--play-visuals" in refusal(stitch_eval, "--controllers", "new")
+    call(stitch_eval, "--controllers", "new", "--play-visuals", "mirrored+tilted", "--episodes", 1, "--max-steps", 2)
 
     monkeypatch.setitem(lenses.LENSES, "filmed", lenses.Lens(lambda _, rng: filmed))
     adapted = load("new").under("green+filmed")

@@ -85,7 +85,10 @@ def method_of(args: Args) -> str:
     flags = " and ".join(["--visual any"] * is_any(args.visual) + [flag(name) for name in sorted(given)])
     if not able:
         raise Refusal(f"no method takes {flags} together: leave one out")
-    raise Refusal(f"{method} does not take {flags}: use {' or '.join(f'--method {one}' for one in able)}")
+    fixes = [f"--method {one}" for one in able]
+    if method == "distil" and "frames" in given:
+        fixes.append("--pairs NEW OLD in place of --frames")
+    raise Refusal(f"{method} does not take {flags}: use {' or '.join(fixes)}")
 
 
 def auto(agent: Player, args: Args, sheets: dict[str, Path]) -> Player:
@@ -114,6 +117,8 @@ def adapt(args: Args) -> None:
     for path in [*written, out.with_name("checkpoint.pt")]:
         if path.exists():
             raise Refusal(f"{path} is in the way: delete it, or choose another path")
+    if args.frames and Path(args.frames).expanduser().resolve() == out.parent.resolve():
+        raise Refusal(f"a sheet written in {out.parent} would pass for one of its frames: choose another --out")
 
     envs.keep_freed_memory()
     agent = stitch_eval.load_agent(args.agent, args.script, device="cpu").under(background=args.background)

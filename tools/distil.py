@@ -12,7 +12,7 @@ from envs import Refusal
 from envs.gym_envs import shrink
 from stitch_eval import Player
 
-from .adapting.fronts import checked_copy, repeatable
+from .adapting.fronts import checked_copy, mark_undrawn, repeatable
 from .adapting.keys import keyed
 from .adapting.students import Lesson, check_steps, distilled
 from .adapting.trials import Judge, rule
@@ -102,7 +102,8 @@ def from_pairs(
     held &= held.sum() >= stitch_eval.MIN_HELD_OUT and not is_played
     student = distilled(agent, setup, Lesson(new[~held], old[~held], states[~held]), steps, "distil")
     if not is_played:
-        print("No env draws this look, so the agent was not played. Name one with --visual to have it judged by play.")
+        mark_undrawn(student)
+        print("It was not played. If an env can draw the look, name it with --visual to have it judged by play.")
     if held.any():
         wanted = agent.network.policy(old[held], states[held])
         agreement = envs.agreement(student.network.policy(new[held], states[held]), wanted, agent.continuous)

@@ -43,6 +43,12 @@ def frames_at_once(agent: Player) -> int:
     return 1 if agent.network.encoder.per_frame else agent.setup.frame_stack
 
 
+def mark_undrawn(agent: Player) -> None:
+    """It keeps the env of its old look, where it must not be scored by mistake."""
+    agent.origin["encoder"]["settings"]["undrawn"] = True
+    print("No env draws this look, so give the agent your own frames, through agent.setup.as_frame.")
+
+
 def with_front(agent: Player, front: nn.Sequential, setup: envs.Setup, method: str) -> Player:
     """A copy of the agent, with layers that take its encoder's place in preparing the pixels."""
     network = copy.deepcopy(agent.network)

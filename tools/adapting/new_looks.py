@@ -12,7 +12,7 @@ import envs
 from envs import Refusal
 from stitch_eval import Player
 
-from .fronts import checked_copy, repeatable
+from .fronts import checked_copy, mark_undrawn, repeatable
 from .imitations import Imitation, fit_imitation
 from .looks import as_lens
 from .painters import SIDE
@@ -101,6 +101,8 @@ class NewLook:
         trial = self.judge.trial(fit.agent)
         self.judge.report(trial)
         rule(self.judge.fault(trial, fit.step), keep)
+        if not self.is_drawn:
+            mark_undrawn(fit.agent)
         fit.agent.network.to(self.device)
         return fit.agent
 

@@ -135,7 +135,7 @@ class Judge:
         doubt = "" if trial.is_clear else " These episodes vary too much to be sure of the verdict."
         print(f"The adapted agent needs {trial.figure(trial.needed)}.{doubt}")
         if self.is_imitated:
-            print("No env draws this look, so what the imitation lacks is not in the estimates.")
+            print("Whatever the imitation lacks is not in the estimates.")
 
     def fault(self, trial: Trial, step: str) -> str | None:
         """Why a fit fails, with the step that may mend it."""
