@@ -56,6 +56,14 @@ def nearest_tiles(new: np.ndarray, imitated: np.ndarray, count: int, side: int) 
     return gaps.square() / ours.shape[2], partners
 
 
+def is_own_mirror_image(frames: np.ndarray) -> bool:
+    """Whether some of the frames, when flipped, are as like the others in every tile as they were before."""
+    some, others = np.array_split(frames, 2)
+    as_they_are, _ = nearest_tiles(some[::5], others, TILES, SIDE // 2)
+    flipped, _ = nearest_tiles(some[::5, :, ::-1].copy(), others, TILES, SIDE // 2)
+    return bool((flipped.mean(0) < 20 * (as_they_are.mean(0) + 4)).all())
+
+
 def mosaics(frames: np.ndarray, partners: np.ndarray) -> np.ndarray:
     tiles = frames.reshape(len(frames), TILES, SIDE // TILES, TILES, -1, 3)
     rows, columns = np.indices((TILES, TILES))
@@ -202,7 +210,7 @@ def fit_imitation(
     best = min(attempts, key=lambda one: errors[one] / (CLEARLY if one.painter.camera.is_mirrored else 1))
     camera = best.painter.camera
     rivals = [one for one in attempts if one.painter.camera.is_mirrored != camera.is_mirrored]
-    is_symmetric = any(CLEARLY * errors[one] <= errors[best] for one in rivals)
+    is_symmetric = is_own_mirror_image(random) or any(CLEARLY * errors[one] <= errors[best] for one in rivals)
     if not is_still:
         find_ground(best.painter, examples, mosaics(best.moved, best.partners))
         best.pair()
@@ -214,4 +222,5 @@ def fit_imitation(
     look = replace(look, still=look.still + steady_error(drawn(look, screens), examples, look.flaws.noise))
     words = colour_words(best.painter), other_words(best.painter, look.flaws)
     mismatch = mismatch_of(best, look.flaws.noise)
-    return Imitation(look, camera, is_symmetric, *words, mismatch, examples_of(best, look), has_picture(best.painter))
+    found = Imitation(look, camera, is_symmetric, *words, mismatch, examples_of(best, look), has_picture(best.painter))
+    return found.mirrored() if is_symmetric and camera.is_mirrored else found  # which won only by chance
