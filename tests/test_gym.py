@@ -161,7 +161,7 @@ def test_a_frozen_encoder_keeps_its_look_and_gets_an_actor_for_other_actions():
     )
     first, second = weights("first"), weights("second")
     assert all(torch.equal(first[name], second[name]) for name in first if name.startswith("encoder."))
-    assert not torch.equal(first["controller.layers.2.weight"], second["controller.layers.2.weight"])
+    assert not torch.equal(first["controller.layers.1.weight"], second["controller.layers.1.weight"])
     agent = stitch_eval.load_agent("second")
     assert (agent.setup.visual, agent.continuous) == ("theme=night", True)
 

@@ -57,11 +57,11 @@ def nearest_tiles(new: np.ndarray, imitated: np.ndarray, count: int, side: int) 
 
 
 def is_own_mirror_image(frames: np.ndarray) -> bool:
-    """Whether some of the frames, when flipped, are as like the others in every tile as they were before."""
+    """Whether some of the frames, when flipped, are in their worst tile about as like the others as before."""
     some, others = np.array_split(frames, 2)
     as_they_are, _ = nearest_tiles(some[::5], others, TILES, SIDE // 2)
     flipped, _ = nearest_tiles(some[::5, :, ::-1].copy(), others, TILES, SIDE // 2)
-    return bool((flipped.mean(0) < 20 * (as_they_are.mean(0) + 4)).all())
+    return bool(flipped.mean(0).max() < 4 * (as_they_are.mean(0).max() + 4))
 
 
 def mosaics(frames: np.ndarray, partners: np.ndarray) -> np.ndarray:
