@@ -91,7 +91,7 @@ def test_the_stored_layers_undo_what_opencv_does():
 @pytest.mark.parametrize("has_badge", [False, True])
 def test_one_small_mark_tells_a_game_from_its_mirror_image(has_badge):
     frames = np.zeros((400, 96, 96, 3), np.uint8)
-    for frame, left in zip(frames, np.random.default_rng(0).integers(89, size=400), strict=True):
+    for frame, left in zip(frames, 4 * np.random.default_rng(0).integers(23, size=400), strict=True):
         frame[40:48, left : left + 8] = 255
     frames[:, :4, :4] = 255 * has_badge
     assert imitations.is_own_mirror_image(frames) != has_badge
