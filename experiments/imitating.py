@@ -179,7 +179,7 @@ def print_table(rows: list[dict[str, str]]) -> None:
     print("| agent | changes | looks | own | unadapted | adapted | the worst | longest time |")
     print("|---" * 8 + "|")
     for (agent, kind), group in sorted(groups.items()):
-        scores = " | ".join(f"{score:.3g}" for score in np.mean([means(row) for row in group], axis=0))
+        scores = " | ".join(f"{score:,.4g}" for score in np.mean([means(row) for row in group], axis=0))
         worst = min(group, key=lambda row: means(row)[2])
         seconds = max(int(row["seconds"]) for row in group)
         print(f"| {agent} | {kind} | {len(group)} | {scores} | {means(worst)[2]:.3g}, {worst['look']} | {seconds} s |")
