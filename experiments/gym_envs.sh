@@ -64,7 +64,8 @@ lander() {
 
 doom() {
     local module=vizdoom.gymnasium_wrapper episodes=50
-    both_ways doom render_hud=True --env-id $module:VizdoomBasic-v1 --task frame_skip=4 --frame-stack 1 --observe screen
+    local flags=(--task frame_skip=4 --frame-stack 1 --observe screen --ent-coef 0.05 --total-timesteps 51200)
+    both_ways doom render_hud=True --env-id $module:VizdoomBasic-v1 "${flags[@]}"
 }
 
 reacher() {
