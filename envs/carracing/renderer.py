@@ -109,6 +109,16 @@ def gauge(size: int, x0: int, x1: int, y0: int, y1: int, colour: Colour) -> np.n
     return dashboard_layer(size, left, top, np.ones((bottom - top + 1, right - left + 1), np.float32), colour)
 
 
+@lru_cache(maxsize=1024)
+def wheel_gauges(size: int, *tops: int | None) -> np.ndarray:
+    """The four together. Two that share a pixel may round to over 255 between them, so their sum saturates."""
+    layer = np.zeros_like(score_digits(size, 0))
+    for (left, colour), top in zip(WHEEL_GAUGES, tops, strict=True):
+        if top is not None:
+            cv2.add(layer, gauge(size, left, left + 24, top, 780, colour), layer)
+    return layer
+
+
 @lru_cache(maxsize=1)
 def score_font() -> pygame.font.Font:
     pygame.font.init()
@@ -178,10 +188,8 @@ class Renderer:
         dashboard += score_digits(size, round(race.score))
         if speed > 1e-4:
             dashboard += gauge(size, 125, 150, int(780 - 0.4 * speed), 780, WHITE)
-        for (left, colour), spin in zip(WHEEL_GAUGES, race.spins, strict=True):
-            if abs(spin) > 1e-4:
-                cv2.add(dashboard, gauge(size, left, left + 24, int(780 - 0.2 * spin), 780, colour), dashboard)
+        dashboard += wheel_gauges(size, *[int(780 - 0.2 * spin) if abs(spin) > 1e-4 else None for spin in race.spins])
         if abs(steering) > 1e-4:
             dashboard += gauge(size, 500, int(500 - 250 * steering), 720, 760, GREEN)
         if abs(yaw) > 1e-4:
-            cv2.add(dashboard, gauge(size, 750, int(750 - 20 * yaw), 720, 760, RED), dashboard)
+            dashboard += gauge(size, 750, int(750 - 20 * yaw), 720, 760, RED)
