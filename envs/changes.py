@@ -78,7 +78,8 @@ def hint(look: str) -> str:
     """For a look that was refused, if a change seems to be misspelled or misplaced in it."""
     names = [*CHANGES, *LENSES]
     for word in re.findall(r"[a-z]+", look.lower()):
-        for name in get_close_matches(word, names, n=1, cutoff=0.7):
+        if nearest := get_close_matches(word, names, cutoff=0.7):
+            name = nearest[0]
             return f". If {word!r} is the change {name}, spell and place it as in LOOK+{name}, or LOOK+tilted:5+dimmed"
     return ""
 

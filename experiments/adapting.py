@@ -151,7 +151,11 @@ def sample(name: str) -> np.ndarray:
     except ImportError:
         raise Refusal("the photographs come from scikit-image: run pip install scikit-image") from None
     picture = getattr(data, name)()
-    return np.dstack([picture[0] if name.startswith("stereo") else picture] * 3)[..., :3]  # some are grey
+    if name.startswith("stereo"):
+        picture = picture[0]
+    if picture.ndim == 2:
+        return cv2.cvtColor(picture, cv2.COLOR_GRAY2RGB)
+    return picture[..., :3]
 
 
 def photograph(name: str, folder: Path) -> str:

@@ -93,6 +93,7 @@ def method_of(args: Args) -> str:
 
 def auto(agent: Player, args: Args, sheets: dict[str, Path]) -> Player:
     """A recording is repainted only if nothing but its colours is new, since the least flaw garbles the map."""
+    check_steps(args.steps)
     look = NewLook(agent, args.visual, args.frames, args.seed)
     fits = {}
     with look.opened(sheets["imitate"], args.keep):
@@ -108,7 +109,6 @@ def auto(agent: Player, args: Args, sheets: dict[str, Path]) -> Player:
 
 def adapt(args: Args) -> None:
     method = method_of(args)
-    check_steps(args.steps)
     out = Path(args.out).expanduser()
     out = out if out.suffix == ".pt" else out / "agent.pt"
     prefix = "" if out.name == "agent.pt" else f"{out.stem}."

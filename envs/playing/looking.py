@@ -36,6 +36,11 @@ class Sight(NamedTuple):
     observations: np.ndarray  # a few, from random play
 
     @property
+    def usual_colour(self) -> list[float]:
+        """The median pixel, which on a flat background is that background."""
+        return np.median(self.observations, axis=(0, 1, 2, 3)).tolist()
+
+    @property
     def rows(self) -> dict[str, np.ndarray]:
         """For a contact sheet: a row for each frame of the stack."""
         count = self.observations.shape[1]
@@ -74,8 +79,7 @@ def look(setup: Setup) -> Sight:
 
 
 def usual_colour(setup: Setup) -> list[float]:
-    """The median pixel, which on a flat background is that background."""
-    return np.median(look(setup).observations, axis=(0, 1, 2, 3)).tolist()
+    return look(setup).usual_colour
 
 
 def same_actions(one: Setup, other: Setup) -> bool:
