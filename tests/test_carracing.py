@@ -170,6 +170,13 @@ def test_practice_gives_up_on_a_parked_car_and_bootstraps_a_finished_lap():
     assert (terminated, info) == (False, {"lap_finished": True})
 
 
+def test_practice_keeps_a_fifth_below_the_speed_limit():
+    env = envs.PracticeLaps(envs.make_carracing(task="slow", size=16), patience=100)
+    rewards, terminated, _ = until_the_end(env, lambda: GAS)
+    assert (rewards[-1], terminated) == (-100, True)
+    assert 28 < env.unwrapped.race.hull.linearVelocity.length < 29
+
+
 @pytest.mark.parametrize("renderer", ["opencv", "gymnasium"])
 def test_leaving_the_road_is_charged_once_when_gymnasiums_last_wheel_leaves_it(renderer):
     ours = envs.OffRoadCost(envs.make_carracing(size=16, frame_skip=10, renderer=renderer), cost=20)

@@ -15,6 +15,7 @@ from envs.names import Colour, Refusal, hex_colour, plain_name
 ENV_ID = "CarRacing-v3"
 NEAR_ZOOM, FAR_ZOOM = 2.7, 1.0
 SCREEN_SIZE = 192
+PRACTICE_SPEED = 0.8  # of a task's limit
 
 # name: (background, grass patches)
 COLOURS: dict[str, tuple[Colour, Colour]] = {
@@ -197,6 +198,7 @@ class PracticeLaps(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.Reco
     """For training: gives up after `patience` frames with no new tile, and reports the finish as a truncation.
 
     Nothing in a frame shows that the lap is about to end, so the critic should value the finish like any other road.
+    A speed limit is stricter here: a car that hugs it has no room for another encoder to misread the gauge.
     """
 
     def __init__(self, env: gym.Env[np.ndarray, Any], patience: int) -> None:
@@ -217,6 +219,8 @@ class PracticeLaps(gym.Wrapper[np.ndarray, Any, np.ndarray, Any], gym.utils.Reco
             self.last_tile = game.frame
         if info.get("lap_finished"):
             terminated, truncated = False, True
+        elif game.race.hull.linearVelocity.length > PRACTICE_SPEED * game.task.speed_limit:
+            reward, terminated = -100.0, True
         return observation, reward, terminated, truncated or game.frame - self.last_tile >= self.patience, info
 
 
