@@ -157,11 +157,11 @@ class Profiles(nn.Module):
     """Each feature map's sums along its rows and along its columns: what is at each height, and at each width."""
 
     def forward(self, maps: Tensor) -> Tensor:
-        height, width = maps.shape[2:]
-        rows = torch.eye(height, device=maps.device).repeat_interleave(width, dim=1)
-        columns = torch.eye(width, device=maps.device).repeat(1, height)
-        sums = torch.cat([rows, columns]) @ maps.flatten(2).mT  # its gradient is quicker than that of `sum`
-        return sums.mT
+        channels, _, width = maps.shape[1:]
+        lines = maps.permute(0, 2, 3, 1).flatten(2)  # (batch, height, width x channels), as they lie in memory
+        rows = lines @ torch.eye(channels, device=maps.device).repeat(width, 1)  # a quicker gradient than `sum` has
+        columns = lines.sum(1).unflatten(1, (width, channels))
+        return torch.cat([rows, columns], dim=1).mT
 
 
 class RelativeHead(nn.Module):

@@ -27,6 +27,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or torch's idle threads spin, and stall any run beside this
+
 import gymnasium as gym
 import numpy as np
 import torch
@@ -70,8 +72,8 @@ class Args:
     """take the brighter of an action's last two frames; on by default for any other game, which may flicker"""
 
     # The agent
-    network: Literal["small", "profiles", "pooled", "nature"] = "small"
-    """`profiles` keeps where things are; `pooled` forgets it; the paper's `nature` sees frames apart"""
+    network: Literal["small", "profiles", "moments", "pooled", "nature"] = "small"
+    """`profiles` and `moments` say where things are; `pooled` forgets it; the paper's `nature` sees frames apart"""
     motion: int = 1
     """all but `nature` magnify the change between frames this much, so that a faint ball stands out"""
     head: Literal["absolute", "relative"] = "absolute"
@@ -138,8 +140,8 @@ class Args:
     """use torch.compile, which needs a C++ compiler, with CUDA graphs on a GPU"""
     num_workers: int | None = None
     """processes that step the environments, this one included; by default one for each core"""
-    torch_threads: int = 1
-    """torch's CPU threads; more speed up a large network, and change the rounding"""
+    torch_threads: int | None = None
+    """CPU threads for the update, which change its rounding; by default as many as the workers, up to 8"""
     eval_every: int = 204_800
     """steps between evaluations; 0 evaluates only at the end"""
     eval_episodes: int = 4
@@ -163,21 +165,23 @@ PAPER: dict[str, Any] = dict(
 )  # fmt: skip
 
 # Two encoders that only say where things are differ by little more than a linear map.
-PROFILES: dict[str, Any] = dict(network="profiles", num_anchors=576, anchor_update="rollout")
+PROFILES: dict[str, Any] = dict(network="profiles", num_anchors=576, anchor_update="rollout", gae_lambda=0.8)
 
+# In each, a heavy weight on the critic's loss teaches the encoder to see before the policy has learnt much.
 FAST_BY_GAME: dict[str, dict[str, Any]] = {
     # Some seeds are slow to get past a draw.
-    "PongNoFrameskip-v4": dict(PROFILES, total_timesteps=921_600),
-    # A punch lands in the same way all over the ring, and is rewarded at once.
-    "BoxingNoFrameskip-v4": dict(total_timesteps=1_843_200, network="pooled", gamma=0.9, gae_lambda=0.8, vf_coef=2.0),
-    # The ball is faint and its rewards come late. What this adds to PROFILES makes a `small` Pong agent stall.
-    "BreakoutNoFrameskip-v4": dict(
-        PROFILES, total_timesteps=3_891_200, motion=8, gae_lambda=0.8, vf_coef=6.0, ent_coef=0.02
+    "PongNoFrameskip-v4": dict(PROFILES, total_timesteps=1_228_800, update_epochs=2, vf_coef=8.0),
+    # A punch is rewarded at once.
+    "BoxingNoFrameskip-v4": dict(
+        network="moments", num_anchors=128,
+        total_timesteps=1_228_800, update_epochs=2, gamma=0.9, gae_lambda=0.8, vf_coef=24.0,
     ),
-}
+    # The ball is faint and its rewards come late.
+    "BreakoutNoFrameskip-v4": dict(PROFILES, total_timesteps=3_891_200, motion=8, vf_coef=6.0, ent_coef=0.02),
+}  # fmt: skip
 
 # With sticky actions no rally can be learnt by heart, so Pong needs longer, and steadier steps.
-STICKY_PONG: dict[str, Any] = dict(total_timesteps=3_072_000, num_envs=32, vf_coef=1.0)
+STICKY_PONG: dict[str, Any] = dict(total_timesteps=3_072_000, num_envs=32)
 
 
 def preset_defaults(args: Args) -> dict[str, Any]:
@@ -260,11 +264,11 @@ class Profiles(nn.Module):
     """Each feature map's sums along its rows and along its columns: what is at each height, and at each width."""
 
     def forward(self, maps: Tensor) -> Tensor:
-        height, width = maps.shape[2:]
-        rows = torch.eye(height, device=maps.device).repeat_interleave(width, dim=1)
-        columns = torch.eye(width, device=maps.device).repeat(1, height)
-        sums = torch.cat([rows, columns]) @ maps.flatten(2).mT  # its gradient is quicker than that of `sum`
-        return sums.mT
+        channels, _, width = maps.shape[1:]
+        lines = maps.permute(0, 2, 3, 1).flatten(2)  # (batch, height, width x channels), as they lie in memory
+        rows = lines @ torch.eye(channels, device=maps.device).repeat(width, 1)  # a quicker gradient than `sum` has
+        columns = lines.sum(1).unflatten(1, (width, channels))
+        return torch.cat([rows, columns], dim=1).mT
 
 
 class RelativeHead(nn.Module):
@@ -353,6 +357,15 @@ def orthogonal(layer: Any, gain: float = 2**0.5) -> Any:
     return layer
 
 
+def moments(places: int) -> nn.Linear:
+    """Each square feature map's sum, and its sums weighted by x and by y: how much of a thing there is, and where."""
+    side = math.isqrt(places)
+    y, x = torch.cartesian_prod(*[torch.linspace(-1, 1, side)] * 2).T
+    layer = nn.Linear(places, 3, bias=False).requires_grad_(False)
+    layer.weight.copy_(torch.stack([x, y, torch.ones(places)]) / side)
+    return layer
+
+
 def make_encoder(args: Args) -> Encoder:
     if args.network == "nature":
         layers = nn.Sequential(
@@ -365,6 +378,12 @@ def make_encoder(args: Args) -> Encoder:
         layers = nn.Sequential(
             orthogonal(nn.Conv2d(3 * args.frame_stack, 16, 4, stride=2, padding=1)), nn.SiLU(),
             Profiles(), nn.Flatten(),
+        )  # fmt: skip
+    elif args.network == "moments":
+        layers = nn.Sequential(
+            orthogonal(nn.Conv2d(3 * args.frame_stack, 16, 4, stride=2)), nn.ReLU(),
+            orthogonal(nn.Conv2d(16, 32, 3, stride=2)), nn.ReLU(),
+            orthogonal(nn.Conv2d(32, 32, 3)), nn.ReLU(), nn.Flatten(2),
         )  # fmt: skip
     elif args.network == "pooled":
         layers = nn.Sequential(
@@ -380,7 +399,10 @@ def make_encoder(args: Args) -> Encoder:
         )  # fmt: skip
     centre = envs.usual_colour(make_setup(args))  # subtracting it keeps a bright background from drowning the sprites
     scale = 64.0 * args.motion ** (1 / 3)
-    return Encoder(layers, per_frame=False, centre=centre, scale=scale, motion=args.motion)
+    encoder = Encoder(layers, per_frame=False, centre=centre, scale=scale, motion=args.motion)
+    if args.network == "moments":
+        layers.extend([moments(latent_shape(encoder, args)[-1]), nn.Flatten()])
+    return encoder
 
 
 def make_agent(args: Args, num_actions: int) -> Agent:
@@ -392,7 +414,7 @@ def make_agent(args: Args, num_actions: int) -> Agent:
         width = args.num_anchors
     inputs = frames * width
     hidden = 512 if args.network == "nature" else 256
-    if args.network == "profiles":  # which leaves it to the controller to relate one thing to another
+    if args.network in ("profiles", "moments"):  # which leave it to the controller to relate one thing to another
         layers = nn.Sequential(
             nn.LayerNorm(inputs), orthogonal(nn.Linear(inputs, hidden)), nn.ReLU(),
             orthogonal(nn.Linear(hidden, hidden)), nn.ReLU(),
@@ -438,13 +460,15 @@ class Muon(Optimizer):
                 continue
             average = self.state[weight].setdefault("average", torch.zeros_like(weight))
             average.lerp_(weight.grad, 0.1)
-            step = weight.grad.lerp(average, 0.9).flatten(1)
-            step = step / (step.norm() + 1e-9)
+            count = math.gcd(len(weight), len(weight) // 64 or 1)  # blocks of 64 rows are quicker than the whole
+            step = weight.grad.lerp(average, 0.9).flatten(1).unflatten(0, (count, -1))
+            step = step / (step.norm(dim=(1, 2), keepdim=True) + 1e-9)
             for _ in range(4):  # Newton-Schulz: each round draws the singular values towards 1
-                gram = step @ step.T
-                polynomial = gram.addmm(gram, gram, beta=-4.775, alpha=2.0315)
-                step = step.addmm(polynomial, step, beta=3.4445)
-            weight.sub_(step.view(weight.shape), alpha=0.4 * group["lr"] * max(step.shape) ** 0.5)
+                gram = step @ step.mT
+                polynomial = gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315)
+                step = step.baddbmm(polynomial, step, beta=3.4445)
+            longer_side = max(len(weight), step.shape[2])
+            weight.sub_(step.view(weight.shape), alpha=0.4 * group["lr"] * longer_side**0.5)
 
 
 def make_optimizers(agent: Agent, args: Args) -> list[Optimizer]:
@@ -637,7 +661,9 @@ def train(args: Args, run: "Run", agent: Agent, optimizers: list[Optimizer], anc
             returns = played.values + advantages
             columns = (played.obs, played.actions, played.logprobs, played.values, advantages, returns)
             batch = Batch(*(column.flatten(0, 1) for column in columns))
+            torch.set_num_threads(update_threads(args))
             figures = update(agent, optimizers, args, batch, anchors, fast_loss)
+            torch.set_num_threads(1)  # in play, the other cores are the workers'
 
             global_step = (iteration + 1) * batch_size
             episodes = played.outcomes[played.outcomes["length"] > 0]
@@ -678,7 +704,7 @@ def evaluate(agent: Agent, args: Args, anchors: Tensor | None, video: Path | Non
 def experiment(args: Args) -> None:
     device = pick_device(args.device)
     envs.keep_freed_memory()
-    torch.set_num_threads(args.torch_threads)
+    torch.set_num_threads(1)
     torch.manual_seed(args.seed)
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
@@ -715,6 +741,10 @@ FREE_FLAGS = (
     *("eval_every", "eval_episodes", "capture_video", "track", "wandb_project_name", "wandb_entity"),
 )
 RELATIVE_FLAGS = ("num_anchors", "decorrelate", "anchor_update", "anchor_momentum")
+
+
+def update_threads(args: Args) -> int:
+    return args.torch_threads or min(args.num_workers or 8, envs.usable_cores(), 8)
 
 
 @contextlib.contextmanager

@@ -28,6 +28,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or torch's idle threads spin, and stall any run beside this
+
 import gymnasium as gym
 import numpy as np
 import torch
@@ -97,17 +99,17 @@ class Args:
     """agent decisions to train for, rounded down to whole rollouts"""
     optimizer: Literal["muon", "adam"] = "muon"
     """`muon` orthogonalises the steps of the hidden layers, and needs fewer samples"""
-    learning_rate: float = 1e-3
+    learning_rate: float = 1.5e-3
     """the optimiser's step size"""
     anneal_lr: bool = True
     """lower the learning rate linearly to zero"""
-    num_envs: int = 16
+    num_envs: int = 32
     """environments played at once"""
-    num_steps: int = 64
+    num_steps: int = 32
     """steps in each environment between updates"""
     num_minibatches: int = 4
     """gradient steps in an epoch"""
-    update_epochs: int = 3
+    update_epochs: int = 2
     """passes over each rollout"""
     gamma: float = 0.98
     """the discount for each step"""
@@ -139,8 +141,8 @@ class Args:
     """use torch.compile, which needs a C++ compiler, with CUDA graphs on a GPU"""
     num_workers: int | None = None
     """processes that step the environments, this one included; by default one for each core"""
-    torch_threads: int = 1
-    """torch's CPU threads; more speed up a large network, and change the rounding"""
+    torch_threads: int | None = None
+    """CPU threads for the update, which change its rounding; by default as many as the workers, up to 8"""
     eval_every: int = 40_960
     """steps between evaluations; 0 evaluates only at the end"""
     eval_episodes: int = 8
@@ -159,7 +161,7 @@ PAPER: dict[str, Any] = dict(
     size=84, frame_skip=1, frame_stack=4,
     patience=0, off_road_cost=0.0, reward_scale=1.0, reward_floor=-100.0, reward_ceiling=100.0,
     network="nature", num_anchors=3136, anchor_update="average",
-    total_timesteps=5_000_000, optimizer="adam", learning_rate=2.5e-4, num_steps=128, update_epochs=4,
+    total_timesteps=5_000_000, optimizer="adam", learning_rate=2.5e-4, num_envs=16, num_steps=128, update_epochs=4,
     gamma=0.99, gae_lambda=0.95, clip_coef=0.1, clip_vloss=True,
     eval_every=1_000_000,
 )  # fmt: skip
@@ -387,13 +389,15 @@ class Muon(Optimizer):
                 continue
             average = self.state[weight].setdefault("average", torch.zeros_like(weight))
             average.lerp_(weight.grad, 0.1)
-            step = weight.grad.lerp(average, 0.9).flatten(1)
-            step = step / (step.norm() + 1e-9)
+            count = math.gcd(len(weight), len(weight) // 64 or 1)  # blocks of 64 rows are quicker than the whole
+            step = weight.grad.lerp(average, 0.9).flatten(1).unflatten(0, (count, -1))
+            step = step / (step.norm(dim=(1, 2), keepdim=True) + 1e-9)
             for _ in range(4):  # Newton-Schulz: each round draws the singular values towards 1
-                gram = step @ step.T
-                polynomial = gram.addmm(gram, gram, beta=-4.775, alpha=2.0315)
-                step = step.addmm(polynomial, step, beta=3.4445)
-            weight.sub_(step.view(weight.shape), alpha=0.4 * group["lr"] * max(step.shape) ** 0.5)
+                gram = step @ step.mT
+                polynomial = gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315)
+                step = step.baddbmm(polynomial, step, beta=3.4445)
+            longer_side = max(len(weight), step.shape[2])
+            weight.sub_(step.view(weight.shape), alpha=0.4 * group["lr"] * longer_side**0.5)
 
 
 def make_optimizers(agent: Agent, args: Args) -> list[Optimizer]:
@@ -586,7 +590,9 @@ def train(args: Args, run: "Run", agent: Agent, optimizers: list[Optimizer], anc
             returns = played.values + advantages
             columns = (played.obs, played.actions, played.logprobs, played.values, advantages, returns)
             batch = Batch(*(column.flatten(0, 1) for column in columns))
+            torch.set_num_threads(update_threads(args))
             figures = update(agent, optimizers, args, batch, anchors, fast_loss)
+            torch.set_num_threads(1)  # in play, the other cores are the workers'
 
             global_step = (iteration + 1) * batch_size
             episodes = played.outcomes[played.outcomes["length"] > 0]
@@ -627,7 +633,7 @@ def evaluate(agent: Agent, args: Args, anchors: Tensor | None, video: Path | Non
 def experiment(args: Args) -> None:
     device = pick_device(args.device)
     envs.keep_freed_memory()
-    torch.set_num_threads(args.torch_threads)
+    torch.set_num_threads(1)
     torch.manual_seed(args.seed)
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
@@ -664,6 +670,10 @@ FREE_FLAGS = (
     *("eval_every", "eval_episodes", "capture_video", "track", "wandb_project_name", "wandb_entity"),
 )
 RELATIVE_FLAGS = ("num_anchors", "decorrelate", "anchor_update", "anchor_momentum")
+
+
+def update_threads(args: Args) -> int:
+    return args.torch_threads or min(args.num_workers or 8, envs.usable_cores(), 8)
 
 
 @contextlib.contextmanager

@@ -29,6 +29,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or torch's idle threads spin, and stall any run beside this
+
 import gymnasium as gym
 import numpy as np
 import torch
@@ -143,8 +145,8 @@ class Args:
     """use torch.compile, which needs a C++ compiler, with CUDA graphs on a GPU"""
     num_workers: int | None = None
     """how many environments may step at once, each in its own process; by default all"""
-    torch_threads: int = 1
-    """torch's CPU threads; more speed up a large network, and change the rounding"""
+    torch_threads: int | None = None
+    """CPU threads for the update, which change its rounding; by default as many as the workers, up to 8"""
     eval_every: int = 51_200
     """steps between evaluations; 0 evaluates only at the end"""
     eval_episodes: int = 16
@@ -375,8 +377,8 @@ def make_agent(args: Args, num_outputs: int) -> Agent:
         width = args.num_anchors
     hidden = 256
     layers = nn.Sequential(nn.LayerNorm(width), orthogonal(nn.Linear(width, hidden)), nn.ReLU())
-    if args.coarse:  # on moments, this would hide all that is left of the middle or above it
-        layers.insert(1, nn.ReLU())
+    if args.coarse:
+        layers.insert(1, nn.ReLU())  # not for moments, whose sign tells left from right
     actor = make_actor(args, hidden, num_outputs)
     critic = orthogonal(nn.Linear(hidden, 1), gain=0.0)  # so there is no noise to chase before the first reward
     for_state = make_state_layers(sum(args.state.values()), hidden) if args.state else ()
@@ -436,13 +438,15 @@ class Muon(Optimizer):
                 continue
             average = self.state[weight].setdefault("average", torch.zeros_like(weight))
             average.lerp_(weight.grad, 0.1)
-            step = weight.grad.lerp(average, 0.9).flatten(1)
-            step = step / (step.norm() + 1e-9)
+            count = math.gcd(len(weight), len(weight) // 64 or 1)  # blocks of 64 rows are quicker than the whole
+            step = weight.grad.lerp(average, 0.9).flatten(1).unflatten(0, (count, -1))
+            step = step / (step.norm(dim=(1, 2), keepdim=True) + 1e-9)
             for _ in range(4):  # Newton-Schulz: each round draws the singular values towards 1
-                gram = step @ step.T
-                polynomial = gram.addmm(gram, gram, beta=-4.775, alpha=2.0315)
-                step = step.addmm(polynomial, step, beta=3.4445)
-            weight.sub_(step.view(weight.shape), alpha=0.4 * group["lr"] * max(step.shape) ** 0.5)
+                gram = step @ step.mT
+                polynomial = gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315)
+                step = step.baddbmm(polynomial, step, beta=3.4445)
+            longer_side = max(len(weight), step.shape[2])
+            weight.sub_(step.view(weight.shape), alpha=0.4 * group["lr"] * longer_side**0.5)
 
 
 def make_optimizers(agent: Agent, args: Args) -> list[Optimizer]:
@@ -657,7 +661,9 @@ def train(args: Args, run: "Run", agent: Agent, optimizers: list[Optimizer], anc
                 advantages = torch.zeros_like(advantages)
             columns = (played.obs, played.states, played.actions, played.logprobs, played.values, advantages, returns)
             batch = Batch(*(column.flatten(0, 1) for column in columns))
+            torch.set_num_threads(update_threads(args))
             figures = update(agent, optimizers, args, batch, anchors, fast_loss)
+            torch.set_num_threads(1)  # in play, the other cores are the workers'
             if args.freeze != "controller":
                 refresh_scale(agent, batch.states)
 
@@ -701,7 +707,7 @@ def evaluate(agent: Agent, args: Args, anchors: Tensor | None, video: Path | Non
 def experiment(args: Args) -> None:
     device = pick_device(args.device)
     envs.keep_freed_memory()
-    torch.set_num_threads(args.torch_threads)
+    torch.set_num_threads(1)
     torch.manual_seed(args.seed)
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
@@ -712,7 +718,7 @@ def experiment(args: Args) -> None:
     continuous = envs.is_continuous(sight.actions)
     args.pad = sight.actions.sizes if isinstance(sight.actions, envs.Pad) else []
     agent = make_agent(args, 2 * sight.actions.shape[0] if continuous else int(sight.actions.n))
-    agent.encoder.centre.copy_(torch.tensor(envs.usual_colour(setup)))  # or a bright background drowns the rest
+    agent.encoder.centre.copy_(torch.tensor(sight.usual_colour))  # or a bright background drowns the rest
     if continuous:
         learn_one_deviation(agent.controller.actor)
     check_memory(args, setup, agent)
@@ -743,6 +749,10 @@ FREE_FLAGS = (
     *("eval_every", "eval_episodes", "capture_video", "track", "wandb_project_name", "wandb_entity"),
 )
 RELATIVE_FLAGS = ("num_anchors", "decorrelate", "anchor_update", "anchor_momentum")
+
+
+def update_threads(args: Args) -> int:
+    return args.torch_threads or min(args.num_workers or 8, envs.usable_cores(), 8)
 
 
 @contextlib.contextmanager

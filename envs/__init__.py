@@ -32,7 +32,7 @@ from envs.playing.allocator import keep_freed_memory
 from envs.playing.episodes import ANCHOR_SEEDS, VALIDATION_SEEDS, Episode, play, training_seeds
 from envs.playing.homes import visit
 from envs.playing.looking import Sight, env_code, look, observing, own_stack, same_actions, usual_colour
-from envs.playing.machine import usable_memory
+from envs.playing.machine import usable_cores, usable_memory
 from envs.playing.vector import VectorEnv
 from envs.playing.video import VIDEO_SUFFIXES, write_video
 from envs.setups import Setup
@@ -93,6 +93,7 @@ __all__ = [
     "stand_in_episodes",
     "syntax",
     "training_seeds",
+    "usable_cores",
     "usable_memory",
     "usual_colour",
     "visit",

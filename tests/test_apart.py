@@ -51,7 +51,8 @@ def test_an_env_that_draws_from_the_global_generators_repeats_and_pairs():
     drawn = "np.random.randint(4, 45), __import__('random').randint(4, 44)"
     write_game("self.np_random.integers(4, 45, size=2)", drawn)
     train_both("--total-timesteps", 96)
-    call(ppo_gym, *CATCH, "--total-timesteps", 96, "--num-workers", 2, "--eval-every", 16, "--run-dir", "again")
+    flags = ("--num-workers", 2, "--torch-threads", 1, "--eval-every", 16)
+    call(ppo_gym, *CATCH, "--total-timesteps", 96, *flags, "--run-dir", "again")
     assert_same_run("day", "again")
     call(stitch_eval, *PAIR, "--methods", "ridge", "--episodes", 6, "--actions", "sampled")
     assert rows("scores.csv")[0]["pairs"] == "exact"

@@ -109,7 +109,8 @@ def test_a_time_limit_is_followed_by_the_value_of_the_episodes_last_observation(
 def test_a_copied_trainer_may_register_the_env_itself_and_workers_change_nothing():
     script = edited("ppo_gym.py", {"import envs\n": "import envs\nimport my_game\n"})
     for workers in (1, 2):
-        call(script, "--env-id", "CatchContinuous-v0", *QUICK, "--num-workers", workers, "--run-dir", workers)
+        flags = ("--num-workers", workers, "--torch-threads", 1, "--run-dir", workers)
+        call(script, "--env-id", "CatchContinuous-v0", *QUICK, *flags)
     torch.testing.assert_close(weights("1"), weights("2"), rtol=0, atol=0)
 
 

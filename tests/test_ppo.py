@@ -1,6 +1,9 @@
 """The networks and PPO. test_scripts.py shows that ppo_atari.py has the same definitions."""
 
 import json
+import os
+import subprocess
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -92,6 +95,17 @@ def test_the_pooled_encoder_sees_a_sprite_alike_wherever_it_stands():
     assert not torch.allclose(here, nowhere, atol=0.1)
 
 
+def test_moments_move_with_a_sprite_and_keep_its_amount():
+    frames = torch.zeros(3, 2, 80, 80, 3, dtype=torch.uint8)
+    for index, left in enumerate((24, 36, 48)):
+        frames[index, :, 28:34, left : left + 3] = 200
+    latents = ppo_atari.make_encoder(ppo_atari.Args(network="moments", size=80))(frames)
+    by_x, by_y, amounts = latents.view(3, 32, 3).diff(dim=0).unbind(-1)
+    assert by_x.abs().max() > 0.01
+    assert torch.allclose(by_x[0], by_x[1], atol=1e-4)
+    assert max(by_y.abs().max(), amounts.abs().max()) < 1e-4
+
+
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_profiles_are_each_maps_row_sums_and_then_its_column_sums(layout):
     maps = torch.tensor([[[[1.0, 2, 3], [4, 5, 6]], [[0, 0, 7], [0, 0, 0]]]])
@@ -114,6 +128,16 @@ def test_muon_steps_along_the_orthogonalised_gradient():
     u, _, vh = torch.linalg.svd(weight.grad.flatten(1), full_matrices=False)
     in_gradients_basis = u.T @ -weight.data.flatten(1) @ vh.T / (0.4 * 16**0.5)
     assert torch.allclose(in_gradients_basis, torch.eye(8), atol=0.35)
+
+
+def test_muon_takes_a_tall_matrix_in_blocks_of_64_rows():
+    torch.manual_seed(0)
+    weight = torch.nn.Parameter(torch.zeros(128, 400))
+    weight.grad = torch.randn(128, 400) * torch.tensor([1, 1000]).repeat_interleave(64)[:, None]
+    ppo.Muon([weight], {"lr": 1.0}).step()
+    for gradient, step in zip(weight.grad.split(64), weight.data.split(64), strict=True):
+        u, _, vh = torch.linalg.svd(gradient, full_matrices=False)
+        assert torch.allclose(u.T @ -step @ vh.T / (0.4 * 400**0.5), torch.eye(64), atol=0.35)
 
 
 @pytest.mark.slow
@@ -216,13 +240,15 @@ def test_a_game_has_its_own_fast_defaults_which_yield_to_flags_and_to_the_paper(
         args = ppo_atari.parse_args(flags.split())
         return args.gamma, args.vf_coef
 
-    assert settings("--env-id Pong") == (0.99, 0.5)
-    assert settings("--env-id boxing") == settings("--env-id ALE/Boxing-v5") == (0.9, 2)
-    assert settings("--env-id Boxing --gamma 0.99") == (0.99, 2)
+    assert settings("--env-id Pong") == (0.99, 8)
+    assert settings("--env-id boxing") == settings("--env-id ALE/Boxing-v5") == (0.9, 24)
+    assert settings("--env-id Boxing --gamma 0.99") == (0.99, 24)
     assert settings("--env-id Boxing --preset paper") == (0.99, 0.5)
-    assert settings("--sticky-actions 0.25") == (0.99, 1)
-    assert settings("--sticky-actions 0.25 --env-id Boxing") == (0.9, 2)
-    assert settings("--sticky-actions 0.25 --preset paper") == (0.99, 0.5)
+
+
+@pytest.mark.parametrize(("flags", "count"), [("", 32), ("--env-id Boxing", 16), ("--preset paper", 16)])
+def test_only_fast_pong_has_defaults_for_sticky_actions(flags, count):
+    assert ppo_atari.parse_args(["--sticky-actions", "0.25", *flags.split()]).num_envs == count
 
 
 @pytest.mark.parametrize(
@@ -233,6 +259,7 @@ def test_a_game_has_its_own_fast_defaults_which_yield_to_flags_and_to_the_paper(
         ("--env-id pong --network small", "small"),
         ("--env-id pong --preset paper", "nature"),
         ("--env-id Breakout", "profiles"),
+        ("--env-id Boxing", "moments"),
         ("--env-id Freeway", "small"),
     ],
 )
@@ -264,9 +291,54 @@ def test_a_run_writes_its_files(tmp_path):
 
 @pytest.mark.slow
 def test_the_same_seed_gives_the_same_weights_whatever_the_workers_and_logging(tiny):
-    call(ppo, *TINY, "--seed", 0, "--num-workers", 2, "--eval-every", 16, "--run-dir", "again")
+    call(ppo, *TINY, "--seed", 0, "--num-workers", 2, "--torch-threads", 1, "--eval-every", 16, "--run-dir", "again")
     first, again = weights(tiny / "green"), weights("again")
     assert all(torch.equal(first[name], again[name]) for name in first)
+
+
+@pytest.mark.slow
+def test_a_seed_repeats_with_threads():
+    for name in ("first", "again"):
+        call(ppo, *TINY, "--num-steps", 128, "--total-timesteps", 512, "--torch-threads", 2, "--run-dir", name)
+    torch.testing.assert_close(weights("first"), weights("again"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("cores", "flags", "threads"),
+    [
+        (4, [], 4),
+        (64, [], 8),
+        (4, ["--num-workers", "2"], 2),
+        (1, ["--num-workers", "2"], 1),
+        (1, ["--torch-threads", "3"], 3),
+    ],
+)
+def test_the_update_takes_the_workers_cores(monkeypatch, cores, flags, threads):
+    monkeypatch.setattr(envs, "usable_cores", lambda: cores)
+    assert ppo.update_threads(ppo.parse_args(flags)) == threads
+
+
+@pytest.mark.slow
+def test_only_the_update_has_threads(monkeypatch):
+    seen = set()
+
+    def watch(name, function):
+        monkeypatch.setattr(ppo, name, lambda *given: seen.add((name, torch.get_num_threads())) or function(*given))
+
+    for name in ("rollout", "update", "evaluate"):
+        watch(name, getattr(ppo, name))
+    call(ppo, *TINY, "--torch-threads", 2)
+    assert seen == {("rollout", 1), ("update", 2), ("evaluate", 1)}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it asks GNU's OpenMP")
+@pytest.mark.parametrize("script", ["ppo_carracing.py", "ppo_atari.py", "ppo_gym.py"])
+def test_idle_threads_do_not_spin(script):
+    variables = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
+    command = [sys.executable, ROOT / script, "--help"]
+    shown = subprocess.run(command, env=variables | {"OMP_DISPLAY_ENV": "verbose"}, capture_output=True, text=True)
+    assert "GOMP_SPINCOUNT = '0'" in shown.stderr
 
 
 @pytest.mark.slow
@@ -310,7 +382,7 @@ def test_under_rollout_the_anchors_latents_hold_through_an_update_and_then_catch
 
     batch = ppo.Batch(observations, torch.arange(8) % 5, *torch.randn(4, 8))
     ppo.update(agent, ppo.make_optimizers(agent, args), args, batch, anchors, loss)
-    assert held == [True] * 12
+    assert held == [True] * args.update_epochs * args.num_minibatches
     assert not torch.allclose(agent.head.anchors, before, atol=1e-3)
     assert torch.allclose(agent.head.anchors, agent.encoder(anchors)[:, -1], atol=1e-5)
 

@@ -21,4 +21,5 @@ def test_an_agents_command_gives_the_settings_that_it_was_trained_with(folder):
     stored = json.loads((folder / "config.json").read_text())
     names = stored.keys() - MAKES_NO_DIFFERENCE - ONLY_FOR_A_RELATIVE_HEAD
     assert stored["head"] == "absolute"
+    assert 1 in (today["torch_threads"], today["num_workers"]), "or its weights would depend on the cores"
     assert {name: today[name] for name in names} == {name: stored[name] for name in names}

@@ -17,6 +17,7 @@ ALIKE_IN_TRAINERS = (
     *(
         "Run",
         "FREE_FLAGS",
+        "update_threads",
         "identify",
         "agent_file",
         "flags_of_start",
@@ -32,6 +33,7 @@ ALIKE_IN_READERS = ("Scaler", "Encoder", "Profiles", "RelativeHead", "Controller
 # The flags whose defaults and help are tuned for each game.
 TUNED = {"preset", "visual", "task", "env_id", "size", "frame_skip", "frame_stack", "network", "decorrelate"}
 TUNED |= {"total_timesteps", "gamma", "eval_every", "eval_episodes"}
+TUNED |= {"learning_rate", "num_envs", "num_steps", "update_epochs"}
 
 
 def syntax(script):
@@ -58,6 +60,7 @@ def definitions(script):
         (("ppo_atari", "ppo_carracing"), (*ALIKE_IN_TRAINERS, *ALIKE_IN_GAME_TRAINERS)),
         (READERS, ALIKE_IN_READERS),
         (("ppo_gym", "stitch_eval"), ("Controller",)),
+        (("ppo_gym", "ppo_atari"), ("moments",)),
     ],
 )
 def test_the_copies_are_alike(scripts, names):

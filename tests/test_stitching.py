@@ -268,7 +268,7 @@ def test_the_papers_network_trains_and_stitches_frame_by_frame(tiny):
 
 
 @pytest.mark.slow
-def test_a_pooled_boxer_is_saved_whole_and_stitches():
+def test_a_boxer_is_saved_whole_and_stitches():
     call(ppo_atari, *TINY, "--env-id", "Boxing", "--frame-skip", 32, "--run-dir", "boxer")
     call(collect_anchors, "--drivers", "boxer", "--visuals", "plain", "red", "--num-anchors", 30, "--steps", 40)
     flags = ("--anchors", "anchors/anchors.npz", "--methods", "svd", "--save-agent", "a.pt", *BRIEF)
