@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import mean
 from subprocess import PIPE
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import psutil
 import tyro
@@ -23,8 +23,8 @@ import tyro
 ROOT = Path(__file__).resolve().parent.parent
 GAMES = [f"{game}NoFrameskip-v4" for game in ("Pong", "Boxing", "Breakout")]
 GREEN, RED = (ROOT / "pretrained" / f"carracing_{visual}" for visual in ("green", "red"))
-Part = Literal["carracing", "atari", "training", "learning", "stitching", "release", "memory", "gpu"]
-USUAL_PARTS: list[Part] = ["carracing", "atari", "training", "learning", "stitching", "release"]
+Part = Literal["carracing", "atari", "training", "cores", "learning", "stitching", "release", "memory", "gpu"]
+USUAL_PARTS: list[Part] = ["carracing", "atari", "training", "cores", "learning", "stitching", "release"]
 
 
 @dataclass
@@ -42,6 +42,17 @@ class Usage:
     output: str
     seconds: float
     gigabytes: list[float]  # of all its processes, five times a second
+
+
+class Phases(NamedTuple):
+    """The seconds of one iteration."""
+
+    envs: float
+    policy: float
+    update: float
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {1000 * seconds:.0f} ms" for name, seconds in self._asdict().items())
 
 
 def memory_of(process: psutil.Process) -> float:
@@ -155,6 +166,45 @@ def training(args: Args) -> None:
             ours.append(steady_rate(rows))
             theirs.append(rates_of(["sb3"], args, game, turns=1)["sb3"])
         compare(f"Training on {suite}, one core", mean(ours), {"sb3": mean(theirs)})
+
+
+def phases(script: str, *flags: Any, folder: Path, cores: int) -> Phases:
+    flags = (*flags, "--eval-every", 0, "--eval-episodes", 1, "--device", "cpu", "--run-dir", folder)
+    last_line = run(ROOT / "experiments/phases.py", script, *flags, cores=cores).output.splitlines()[-1]
+    return Phases(*map(float, last_line.split()))
+
+
+def estimate(one: Phases, two: Phases, cores: int) -> float:
+    """The gain over one core, by Amdahl's law for each phase. The update takes no more than 8 threads."""
+    in_envs = one.envs - 2 * (one.envs - two.envs) * (1 - 1 / cores)
+    in_update = one.update - 2 * (one.update - two.update) * (1 - 1 / min(cores, 8))
+    return sum(one) / (max(in_envs, one.envs / cores) + one.policy + in_update)
+
+
+def cores(args: Args) -> None:
+    """Two cores against one. LunarLander stands for a slow simulator, since it draws each frame with pygame."""
+    trainings = {
+        "CarRacing": ("ppo_carracing", "--total-timesteps", 40_960),
+        "Pong": ("ppo_atari", "--total-timesteps", 20_480),
+        "LunarLander": ("ppo_gym", "--env-id", "LunarLander-v3", "--frame-skip", 4, "--total-timesteps", 6144),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        for name, command in trainings.items():
+            one, two = (phases(*command, folder=Path(folder, f"{name}_{count}"), cores=count) for count in (1, 2))
+            print(f"Training {name}: two cores are {sum(one) / sum(two):.2f} times as fast as one")
+            print(f"    an iteration on one: {one}; on two: {two}")
+            print(f"    estimated: {estimate(one, two, 8):.1f} times on 8, and {estimate(one, two, 16):.1f} on 16")
+        lander = Path(folder, "LunarLander_1")
+        plays = {
+            "Scoring": ("stitch_eval.py", ".csv", "--controllers", lander, "--episodes", 160, "--max-steps", 100),
+            "Recording": ("collect_anchors.py", ".npz", "--drivers", lander, "--num-anchors", 4000, "--steps", 8000),
+        }
+        for name, (script, suffix, *flags) in plays.items():
+            start_up = run(ROOT / script, "--help").seconds
+            command = (ROOT / script, *flags, "--device", "cpu", "--out")
+            alone, together = (run(*command, f"{folder}/{count}{suffix}", cores=count) for count in (1, 2))
+            gain = (alone.seconds - start_up) / (together.seconds - start_up)
+            print(f"{name} LunarLander: {alone.seconds:.0f} s on one core, and after imports {gain:.2f} times on two")
 
 
 def learning(args: Args) -> None:
