@@ -171,17 +171,19 @@ PROFILES: dict[str, Any] = dict(network="profiles", num_anchors=576, anchor_upda
 FAST_BY_GAME: dict[str, dict[str, Any]] = {
     # Some seeds are slow to get past a draw.
     "PongNoFrameskip-v4": dict(PROFILES, total_timesteps=1_228_800, update_epochs=2, vf_coef=8.0),
-    # A punch is rewarded at once.
+    # A punch is rewarded at once, but with smaller steps some seeds are slow to close in.
     "BoxingNoFrameskip-v4": dict(
-        network="moments", num_anchors=128,
-        total_timesteps=1_228_800, update_epochs=2, gamma=0.9, gae_lambda=0.8, vf_coef=24.0,
+        network="moments", total_timesteps=1_536_000, learning_rate=2e-3, gamma=0.9, gae_lambda=0.8, vf_coef=8.0
     ),
     # The ball is faint and its rewards come late.
     "BreakoutNoFrameskip-v4": dict(PROFILES, total_timesteps=3_891_200, motion=8, vf_coef=6.0, ent_coef=0.02),
-}  # fmt: skip
+}
 
 # With sticky actions no rally can be learnt by heart, so Pong needs longer, and steadier steps.
 STICKY_PONG: dict[str, Any] = dict(total_timesteps=3_072_000, num_envs=32)
+
+# A relative head magnifies small changes in the latent, so at Boxing's rate its policy forgets what it has learnt.
+RELATIVE_BOXING: dict[str, Any] = dict(num_anchors=128, learning_rate=1e-3, update_epochs=2, vf_coef=24.0)
 
 
 def preset_defaults(args: Args) -> dict[str, Any]:
@@ -189,6 +191,8 @@ def preset_defaults(args: Args) -> dict[str, Any]:
     defaults = PAPER if args.preset == "paper" else FAST_BY_GAME.get(game, {})
     if args.preset == "fast" and game == "PongNoFrameskip-v4" and args.sticky_actions:
         defaults = defaults | STICKY_PONG
+    if args.preset == "fast" and game == "BoxingNoFrameskip-v4" and args.head == "relative":
+        defaults = defaults | RELATIVE_BOXING
     return defaults | {"max_pool": envs.needs_max_pool(game)}
 
 

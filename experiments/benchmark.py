@@ -183,7 +183,7 @@ def estimate(one: Phases, two: Phases, cores: int) -> float:
 
 def cores(args: Args) -> None:
     """Two cores against one. LunarLander stands for a slow simulator, since it draws each frame with pygame."""
-    trainings = {
+    trainings: dict[str, tuple[Any, ...]] = {
         "CarRacing": ("ppo_carracing", "--total-timesteps", 40_960),
         "Pong": ("ppo_atari", "--total-timesteps", 20_480),
         "LunarLander": ("ppo_gym", "--env-id", "LunarLander-v3", "--frame-skip", 4, "--total-timesteps", 6144),
@@ -195,7 +195,7 @@ def cores(args: Args) -> None:
             print(f"    an iteration on one: {one}; on two: {two}")
             print(f"    estimated: {estimate(one, two, 8):.1f} times on 8, and {estimate(one, two, 16):.1f} on 16")
         lander = Path(folder, "LunarLander_1")
-        plays = {
+        plays: dict[str, tuple[Any, ...]] = {
             "Scoring": ("stitch_eval.py", ".csv", "--controllers", lander, "--episodes", 160, "--max-steps", 100),
             "Recording": ("collect_anchors.py", ".npz", "--drivers", lander, "--num-anchors", 4000, "--steps", 8000),
         }

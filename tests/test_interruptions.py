@@ -163,7 +163,7 @@ def test_resume_takes_the_settings_that_a_run_began_with_and_refuses_others(monk
     config = json.loads(Path("moved/config.json").read_text())
     names = ("visual", "gamma", "vf_coef", "eval_episodes")
     assert [config[name] for name in names] == ["red", 0.5, 0.5, 2]
-    assert [row["charts/learning_rate"] for row in rows("moved/metrics.csv")] == ["0.001"] * 4
+    assert [row["charts/learning_rate"] for row in rows("moved/metrics.csv")] == ["0.0015"] * 4
 
 
 @pytest.mark.slow

@@ -241,9 +241,10 @@ def test_a_game_has_its_own_fast_defaults_which_yield_to_flags_and_to_the_paper(
         return args.gamma, args.vf_coef
 
     assert settings("--env-id Pong") == (0.99, 8)
-    assert settings("--env-id boxing") == settings("--env-id ALE/Boxing-v5") == (0.9, 24)
-    assert settings("--env-id Boxing --gamma 0.99") == (0.99, 24)
-    assert settings("--env-id Boxing --preset paper") == (0.99, 0.5)
+    assert settings("--env-id boxing") == settings("--env-id ALE/Boxing-v5") == (0.9, 8)
+    assert settings("--env-id Boxing --gamma 0.99") == (0.99, 8)
+    assert settings("--env-id Boxing --head relative --anchors a.npz") == (0.9, 24)
+    assert settings("--env-id Boxing --head relative --anchors a.npz --preset paper") == (0.99, 0.5)
 
 
 @pytest.mark.parametrize(("flags", "count"), [("", 32), ("--env-id Boxing", 16), ("--preset paper", 16)])

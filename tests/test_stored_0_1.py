@@ -13,7 +13,7 @@ import ppo_atari
 import ppo_carracing
 import stitch_eval
 
-CAR = (*TINY, "--size", 32, "--off-road-cost", 0)
+CAR = (*TINY, "--size", 32, "--off-road-cost", 0, "--learning-rate", 1e-3, "--update-epochs", 3)
 PLAY = ("--episodes", 2, "--max-steps", 40, "--actions", "sampled", "--device", "cpu")
 RESULT = ("encoder", "controller", "method", "episode_seed", "score", "length", "ending")
 

@@ -376,8 +376,11 @@ def test_a_picture_is_known_by_its_content(run, left):
 @pytest.mark.slow
 def test_a_pretrained_agent_stands_in_for_its_training(run):
     shutil.copytree(PRETRAINED / "boxing_plain", "runs/study/boxing_plain_absolute_1")
-    run((STUDIES / "atari.toml").read_text(), "--only", "train_boxing_plain_absolute_1")
-    assert not run((STUDIES / "atari.toml").read_text(), "--only", "train_boxing_plain_absolute_1")
+    name = 'name = "boxing_plain"'
+    flags = "--network pooled --total-timesteps 1843200 --learning-rate 1e-3 --vf-coef 2"
+    study = (STUDIES / "atari.toml").read_text().replace(name, f'{name}, flags = "{flags}"')
+    run(study, "--only", "train_boxing_plain_absolute_1")
+    assert not run(study, "--only", "train_boxing_plain_absolute_1")
     assert not Path("runs/study/boxing_plain_absolute_1/metrics.csv").exists(), "nothing was trained"
 
 
