@@ -154,8 +154,8 @@ def sb3(game: str) -> Probe:
     torch.set_num_threads(1)
     policy = {"features_extractor_class": Network, "net_arch": []}
     games = DummyVecEnv([make_env] * (16 if game else 32))
-    settings: dict[str, Any] = {"n_steps": 1024 // games.num_envs, "batch_size": 256, "n_epochs": 3 if game else 2}
-    model = PPO("CnnPolicy", games, 1e-3, policy_kwargs=policy, device="cpu", **settings)
+    steps = 1024 // games.num_envs
+    model = PPO("CnnPolicy", games, 1e-3, n_steps=steps, batch_size=256, n_epochs=2, policy_kwargs=policy, device="cpu")
     model.learn(0)  # resets the environments
     return Probe(lambda _: model.learn(1024, reset_num_timesteps=False), 1, 1024)
 
