@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # as the trainers do, but these tests load torch before them
+
 import gymnasium as gym
 import pytest
 import torch
