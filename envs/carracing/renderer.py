@@ -188,7 +188,8 @@ class Renderer:
         dashboard += score_digits(size, round(race.score))
         if speed > 1e-4:
             dashboard += gauge(size, 125, 150, int(780 - 0.4 * speed), 780, WHITE)
-        dashboard += wheel_gauges(size, *[int(780 - 0.2 * spin) if abs(spin) > 1e-4 else None for spin in race.spins])
+        tops = [int(780 - 0.2 * spin) if abs(spin) > 1e-4 else None for spin in race.spins]  # a still wheel has none
+        dashboard += wheel_gauges(size, *tops)
         if abs(steering) > 1e-4:
             dashboard += gauge(size, 500, int(500 - 250 * steering), 720, 760, GREEN)
         if abs(yaw) > 1e-4:
