@@ -20,6 +20,7 @@ import cloudpickle
 
 from envs.files.usage import import_from, loaded_sources
 from envs.names import Refusal
+from envs.playing.machine import usable_cores
 from envs.playing.nursery import start_worker
 
 SPIN_SECONDS = 0.01  # longer than a policy takes
@@ -102,7 +103,8 @@ def next_call(parent: Connection, spins: bool) -> tuple[str, tuple[Any, ...]] | 
 class Workers:
     """A share is any object with a `close`. The first `kept_here` stay in this process, and each other gets its own.
 
-    A worker calls `prepare` before it makes its share. At most `at_once` workers are set to work at a time.
+    A worker calls `prepare` before it makes its share. At most `at_once` workers are set to work at a time, unless that
+    is a worker for every core: then all are, since the kernel hands a core on sooner than this process could.
     """
 
     def __init__(
@@ -112,7 +114,7 @@ class Workers:
         prepare: Callable[[], None],
         at_once: int | None = None,
     ) -> None:
-        self.at_once = at_once or len(makers)
+        self.at_once = at_once if at_once and at_once < usable_cores() else len(makers)
         self.spins = kept_here > 0  # with a process for every env there are more of them than cores
         self.shares: list[Any] = []
         self.pipes: dict[int, Connection] = {}
@@ -120,20 +122,21 @@ class Workers:
         self.begun: deque[tuple[str, dict[int, tuple[Any, ...]]]] = deque()
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
-            for index in range(kept_here, len(makers)):
-                self.start(index, prepare, makers[index])
+            if kept_here < len(makers):
+                surroundings = os.getcwd(), dict(os.environ), sys.path, loaded_sources(), self.spins
+                for index in range(kept_here, len(makers)):
+                    self.start(index, surroundings, prepare, makers[index])
             for make_share in makers[:kept_here]:
                 self.shares.append(make_share())
             on_failure.pop_all()
 
-    def start(self, index: int, prepare: Callable[[], None], make_share: Callable[[], Any]) -> None:
+    def start(self, index: int, *messages: Any) -> None:
         try:
             self.pipes[index], self.pids[index] = start_worker()
         except (OSError, EOFError) as error:
             fix = "use fewer envs, or raise the limits on open files and processes with ulimit"
             raise Refusal(f"cannot start a process for an environment ({error!r}): {fix}") from None
-        surroundings = os.getcwd(), dict(os.environ), sys.path, loaded_sources(), self.spins
-        for message in (surroundings, prepare, make_share):
+        for message in messages:
             say(self.pipes[index], message)
 
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
