@@ -23,8 +23,11 @@ import tyro
 ROOT = Path(__file__).resolve().parent.parent
 GAMES = [f"{game}NoFrameskip-v4" for game in ("Pong", "Boxing", "Breakout")]
 GREEN, RED = (ROOT / "pretrained" / f"carracing_{visual}" for visual in ("green", "red"))
-Part = Literal["carracing", "atari", "training", "cores", "learning", "stitching", "release", "memory", "gpu"]
-USUAL_PARTS: list[Part] = ["carracing", "atari", "training", "cores", "learning", "stitching", "release"]
+LANDER = ("--env-id", "LunarLander-v3", "--frame-skip", 4)  # a slow simulator, since pygame draws each frame
+Part = Literal[
+    "carracing", "atari", "training", "scaling", "playing", "learning", "stitching", "release", "memory", "gpu"
+]
+USUAL_PARTS: list[Part] = [part for part in get_args(Part) if part not in ("memory", "gpu")]
 
 
 @dataclass
@@ -168,9 +171,10 @@ def training(args: Args) -> None:
         compare(f"Training on {suite}, one core", mean(ours), {"sb3": mean(theirs)})
 
 
-def phases(script: str, *flags: Any, folder: Path, cores: int) -> Phases:
-    flags = (*flags, "--eval-every", 0, "--eval-episodes", 1, "--device", "cpu", "--run-dir", folder)
-    last_line = run(ROOT / "experiments/phases.py", script, *flags, cores=cores).output.splitlines()[-1]
+def phases(script: str, *flags: Any, cores: int) -> Phases:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = (*flags, "--eval-every", 0, "--eval-episodes", 1, "--device", "cpu", "--run-dir", folder)
+        last_line = run(ROOT / "experiments/phases.py", script, *flags, cores=cores).output.splitlines()[-1]
     return Phases(*map(float, last_line.split()))
 
 
@@ -181,30 +185,35 @@ def estimate(one: Phases, two: Phases, cores: int) -> float:
     return sum(one) / (max(in_envs, one.envs / cores) + one.policy + in_update)
 
 
-def cores(args: Args) -> None:
-    """Two cores against one. LunarLander stands for a slow simulator, since it draws each frame with pygame."""
+def scaling(args: Args) -> None:
+    """Training on two cores against one."""
     trainings: dict[str, tuple[Any, ...]] = {
         "CarRacing": ("ppo_carracing", "--total-timesteps", 40_960),
         "Pong": ("ppo_atari", "--total-timesteps", 20_480),
-        "LunarLander": ("ppo_gym", "--env-id", "LunarLander-v3", "--frame-skip", 4, "--total-timesteps", 6144),
+        "LunarLander": ("ppo_gym", *LANDER, "--total-timesteps", 6144),
     }
+    for name, command in trainings.items():
+        one, two = (phases(*command, cores=count) for count in (1, 2))
+        print(f"Training {name}: two cores are {sum(one) / sum(two):.2f} times as fast as one")
+        print(f"    an iteration on one: {one}; on two: {two}")
+        print(f"    estimated: {estimate(one, two, 8):.1f} times on 8, and {estimate(one, two, 16):.1f} on 16")
+
+
+def playing(args: Args) -> None:
+    """Scoring and recording on two cores against one, for about 10,000 steps each."""
     with tempfile.TemporaryDirectory() as folder:
-        for name, command in trainings.items():
-            one, two = (phases(*command, folder=Path(folder, f"{name}_{count}"), cores=count) for count in (1, 2))
-            print(f"Training {name}: two cores are {sum(one) / sum(two):.2f} times as fast as one")
-            print(f"    an iteration on one: {one}; on two: {two}")
-            print(f"    estimated: {estimate(one, two, 8):.1f} times on 8, and {estimate(one, two, 16):.1f} on 16")
-        lander = Path(folder, "LunarLander_1")
+        lander = Path(folder, "lander")
+        run(ROOT / "ppo_gym.py", *LANDER, "--total-timesteps", 1024, "--device", "cpu", "--run-dir", lander)
         plays: dict[str, tuple[Any, ...]] = {
-            "Scoring": ("stitch_eval.py", ".csv", "--controllers", lander, "--episodes", 160, "--max-steps", 100),
-            "Recording": ("collect_anchors.py", ".npz", "--drivers", lander, "--num-anchors", 4000, "--steps", 8000),
+            "Scoring": ("stitch_eval.py", ".csv", "--controllers", lander, "--episodes", 480, "--max-steps", 100),
+            "Recording": ("collect_anchors.py", ".npz", "--drivers", lander, "--num-anchors", 4000, "--steps", 10_000),
         }
         for name, (script, suffix, *flags) in plays.items():
             start_up = run(ROOT / script, "--help").seconds
             command = (ROOT / script, *flags, "--device", "cpu", "--out")
-            alone, together = (run(*command, f"{folder}/{count}{suffix}", cores=count) for count in (1, 2))
-            gain = (alone.seconds - start_up) / (together.seconds - start_up)
-            print(f"{name} LunarLander: {alone.seconds:.0f} s on one core, and after imports {gain:.2f} times on two")
+            one, two = (run(*command, f"{folder}/{count}{suffix}", cores=count).seconds for count in (1, 2))
+            gain = (one - start_up) / (two - start_up)
+            print(f"{name} LunarLander: {one:.1f} s on one core and {two:.1f} on two; {gain:.2f} times after imports")
 
 
 def learning(args: Args) -> None:
