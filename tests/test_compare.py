@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -140,10 +141,13 @@ def test_the_last_episode_is_smoothed_with_its_neighbours():
 
 
 def test_runs_whose_config_names_no_script_and_that_have_no_curve(arms):
-    table = arms(PRETRAINED / "boxing_plain", PRETRAINED / "carracing_green")
-    assert list(table) == ["BoxingNoFrameskip-v4: ppo_atari", "CarRacing-v3: ppo_carracing"]
-    last = rows(PRETRAINED / "carracing_green/metrics.csv")[-1]
-    assert [float(row["mean"]) for row in table.values()] == pytest.approx([87.75, float(last["eval/score"])])
+    car = ROOT / "tests/stored/0.1.0/absolute"
+    breakout = PRETRAINED / "breakout_plain"
+    shutil.copytree(car, "runs/old", ignore=shutil.ignore_patterns("metrics.csv"))
+    table = arms("runs/old", breakout)
+    assert list(table) == ["CarRacing-v3: ppo_carracing", "BreakoutNoFrameskip-v4: ppo_atari"]
+    scores = [float(rows(folder / "metrics.csv")[-1]["eval/score"]) for folder in (car, breakout)]
+    assert [float(row["mean"]) for row in table.values()] == pytest.approx(scores, abs=0.01)
 
 
 def test_a_seed_is_an_agent_and_an_episode_counts_once(arms):

@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import mean
 
 import pytest
+import torch
 from conftest import PRETRAINED, ROOT, call, refusal, rows, start
 from PIL import Image
 
@@ -374,24 +375,18 @@ def test_a_picture_is_known_by_its_content(run, left):
 
 
 @pytest.mark.slow
-def test_a_pretrained_agent_stands_in_for_its_training(run):
-    shutil.copytree(PRETRAINED / "boxing_plain", "runs/study/boxing_plain_absolute_1")
-    name = 'name = "boxing_plain"'
-    flags = "--network pooled --total-timesteps 1843200 --learning-rate 1e-3 --vf-coef 2"
-    study = (STUDIES / "atari.toml").read_text().replace(name, f'{name}, flags = "{flags}"')
-    run(study, "--only", "train_boxing_plain_absolute_1")
-    assert not run(study, "--only", "train_boxing_plain_absolute_1")
-    assert not Path("runs/study/boxing_plain_absolute_1/metrics.csv").exists(), "nothing was trained"
-
-
-@pytest.mark.slow
-def test_a_pretrained_agent_from_earlier_code_stands_in_if_it_may_carry_on(run):
-    shutil.copytree(PRETRAINED / "breakout_plain", "runs/study/breakout_plain_absolute_1")
+def test_a_pretrained_agent_from_other_code_stands_in_if_it_may_carry_on(run):
+    folder = Path(shutil.copytree(PRETRAINED / "breakout_plain", "runs/study/breakout_plain_absolute_1"))
+    saved = torch.load(folder / "agent.pt")
+    saved["identity"]["code"] = "h" + 16 * "0"
+    torch.save(saved, folder / "agent.pt")
     name = 'name = "breakout_plain"'
     study = (STUDIES / "atari.toml").read_text().replace(name, f'{name}, flags = "--carry-on"')
     run(study, "--only", "train_breakout_plain_absolute_1")
     assert not run(study, "--only", "train_breakout_plain_absolute_1")
-    assert not Path("runs/study/breakout_plain_absolute_1/metrics.csv").exists(), "nothing was trained"
+    [training] = rows("results/study/times.csv")
+    seconds = rows(PRETRAINED / "breakout_plain/metrics.csv")[-1]["seconds"]
+    assert float(training["seconds"]) == pytest.approx(float(seconds), abs=0.1), "its own time, and nothing trained"
 
 
 @pytest.mark.slow
