@@ -114,7 +114,9 @@ class Workers:
         prepare: Callable[[], None],
         at_once: int | None = None,
     ) -> None:
-        self.at_once = at_once if at_once and at_once < usable_cores() else len(makers)
+        self.at_once = len(makers)
+        if at_once and at_once < usable_cores():
+            self.at_once = at_once
         self.spins = kept_here > 0  # with a process for every env there are more of them than cores
         self.shares: list[Any] = []
         self.pipes: dict[int, Connection] = {}
