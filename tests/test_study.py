@@ -389,6 +389,20 @@ def test_a_pretrained_agent_from_other_code_stands_in_if_it_may_carry_on(run):
     assert float(training["seconds"]) == pytest.approx(float(seconds), abs=0.1), "its own time, and nothing trained"
 
 
+def test_a_bare_agent_from_the_first_release_stands_in_with_no_curve(run):
+    stored = ROOT / "tests/stored/0.1.0/absolute/agent.pt"
+    folder = Path("runs/study/green_absolute_0")
+    folder.mkdir(parents=True)
+    shutil.copy(stored, folder)
+    flags = "--size 32 --num-minibatches 2 --update-epochs 3 --learning-rate 1e-3 --off-road-cost 0"
+    study = SMALL.replace("--total-timesteps 16", f"--total-timesteps 32 {flags}")
+    study = study.replace("variations = [", 'seeds = [0]\nvariations = [{ name = "blue", visual = "blue" },')
+    assert run(study, "--only", "train_green_absolute_0")
+    assert not run(study, "--only", "train_green_absolute_0")
+    assert (folder / "agent.pt").read_bytes() == stored.read_bytes()
+    assert not Path("results/study/curves.csv").exists()
+
+
 @pytest.mark.slow
 def test_the_docs_study_of_a_users_env_runs_to_its_report(run, left):
     game = (ROOT / "examples/catch.py").read_text().replace('"Catch', '"Falling')
