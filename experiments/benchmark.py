@@ -277,7 +277,7 @@ def memory(args: Args) -> None:
 
 
 def gpu(args: Args) -> None:
-    """The paper's first quarter of a million steps in each mode, then the GPU tests."""
+    """The paper's first quarter of a million steps in each mode."""
     import torch
 
     if not torch.cuda.is_available():
@@ -295,7 +295,6 @@ def gpu(args: Args) -> None:
             late_return = mean(float(value) for value in returns if value)
             speed = f"{rate:,.0f} steps a second, so 5M in {5e6 / rate / 60:.1f} minutes"
             print(f"{head} {mode}: {speed}; a return of {late_return:.0f} after {usage.seconds:.0f} s")
-    print(run("-m", "pytest", "-q", ROOT / "tests/test_gpu.py", cores=None).output)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
-"""The GPU path. Where there is no GPU, what can be checked on the CPU is."""
+"""The GPU path: what the CPU can check of it, and with a GPU the rest, by TEST_GPU=1 pytest tests/test_gpu.py"""
 
 import copy
+import os
 from functools import partial
 
 import pytest
@@ -8,10 +9,13 @@ import torch
 from conftest import PRETRAINED, TINY, call, finish, refusal, rows, start
 
 import collect_anchors
+import ppo_atari
 import ppo_carracing as ppo
+import ppo_gym
 import stitch_eval
+from tools import export_agent
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+needs_gpu = pytest.mark.skipif(not os.environ.get("TEST_GPU"), reason="set TEST_GPU=1")
 
 
 def minibatch(agent, device, count=8):
@@ -94,6 +98,26 @@ def test_an_agent_trained_on_the_gpu_plays_on_the_cpu(tiny, flags):
     call(ppo, *TINY, *relative, "--device", "cuda", "--run-dir", "run")
     call(stitch_eval, "--encoders", "run", "--controllers", "run", "--episodes", 1, "--device", "cpu")
     assert rows("scores.csv")[0]["method"] == "end_to_end"
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("script", "env_id"), [(ppo_atari, "Breakout"), (ppo_gym, "examples.catch:CatchContinuous-v0")]
+)
+def test_the_other_trainers_compile_on_the_gpu(script, env_id):
+    call(script, *TINY, "--env-id", env_id, "--device", "cuda", "--compile", "--run-dir", "run")
+    call(stitch_eval, "--controllers", "run", "--episodes", 1, "--max-steps", 20, "--device", "cpu")
+    assert rows("scores.csv")[0]["method"] == "end_to_end"
+
+
+@needs_gpu
+def test_an_agent_on_the_gpu_is_exported_and_takes_an_encoder_from_the_cpu():
+    controller = stitch_eval.load_agent(PRETRAINED / "breakout_plain", device="cuda")
+    assert export_agent.export(controller, "agent.onnx") < 1e-4
+    encoder = stitch_eval.load_agent(PRETRAINED / "breakout_green", device="cpu")
+    call(collect_anchors, "--env-id", "Breakout", "--visuals", "plain", "green", "--num-anchors", 100, "--steps", 200)
+    joined = stitch_eval.stitch(encoder, controller, "anchors/anchors.npz", "ridge")
+    assert joined.network.device.type == "cuda"
 
 
 @needs_gpu
