@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import cache
 from importlib.util import decode_source
 from itertools import accumulate, islice
@@ -22,7 +22,8 @@ def fingerprint(*values: Any) -> str:
     return "h" + hashlib.sha256(json.dumps(values, sort_keys=True, default=repr).encode()).hexdigest()[:16]
 
 
-def syntax(source: str | bytes, tables: Collection[str] = ()) -> Any:
+@cache
+def syntax(source: str | bytes, tables: tuple[str, ...] = ()) -> Any:
     """Source code as plain data, less its layout, its comments, its docstrings and the named tables."""
 
     def counts(node: Any) -> bool:
@@ -45,17 +46,20 @@ def syntax(source: str | bytes, tables: Collection[str] = ()) -> Any:
     return plain(ast.parse(source))
 
 
+@cache
+def import_statements(source: str) -> list[ast.Import | ast.ImportFrom]:
+    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
 def named_files(source: str, path: Path) -> Iterator[Path]:
     """The user's files that a module's import statements name, even those in a function that has yet to run."""
     search_path = [path.parent, *map(Path, map(os.path.abspath, sys.path))]
-    for node in ast.walk(ast.parse(source)):
+    for node in import_statements(source):
         if isinstance(node, ast.Import):
             names, roots = [alias.name for alias in node.names], search_path
-        elif isinstance(node, ast.ImportFrom):
+        else:
             names = [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
             roots = [path.parents[node.level - 1]] if node.level else search_path
-        else:
-            continue
         for stem in (stem for name in names for stem in accumulate(name.split("."), os.path.join)):
             files = [root / name for root in roots for name in (f"{stem}.py", f"{stem}/__init__.py")]
             yield from islice((file for file in files if is_users(str(file)) and file.is_file()), 1)
