@@ -29,7 +29,7 @@ quick: setup
 	$(RUN) -m pytest -n 2 -m "not slow"
 
 test: setup
-	$(RUN) -m pytest -n 2
+	$(RUN) -m pytest -n 2 --dist worksteal
 
 # With no display, MuJoCo needs Mesa's EGL: Debian's libegl1 and libgl1-mesa-dri.
 test-simulators: setup
@@ -44,5 +44,5 @@ check: setup
 .venv/installed: requirements.txt
 	@$(PYTHON) .ci/check_system.py
 	$(PYTHON) -m venv .venv
-	$(RUN) -m pip install --quiet -r requirements.txt
+	$(RUN) -m pip install --quiet --no-compile -r requirements.txt
 	touch $@

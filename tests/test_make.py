@@ -37,7 +37,8 @@ runpy.run_path(sys.argv[1])
         ("Windows", "AMD64", "", "3.12.0", "error: this is Windows"),
     ],
 )
-def test_make_installs_only_where_there_are_wheels(system, machine, release, version, message):
+def test_make_installs_only_where_there_are_wheels(system, machine, release, version, message, monkeypatch):
+    monkeypatch.delenv("MAKEFLAGS", raising=False)  # of a make that runs these tests
     Path(".ci").mkdir()
     for name in ("Makefile", "requirements.txt", ".ci/check_system.py"):
         shutil.copy(ROOT / name, name)
