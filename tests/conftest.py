@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # as the trainers do, but these tests load torch before them
-if not os.environ.get("TEST_GPU"):  # most tests compare to the last bit, which a GPU does not repeat
+if not os.environ.get("TEST_GPU"):  # some tests compare to the last bit, which a GPU does not repeat
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import gymnasium as gym

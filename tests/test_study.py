@@ -396,6 +396,7 @@ def test_a_bare_agent_from_the_first_release_stands_in_with_no_curve(run):
     shutil.copy(stored, folder)
     flags = "--size 32 --num-minibatches 2 --update-epochs 3 --learning-rate 1e-3 --off-road-cost 0"
     study = SMALL.replace("--total-timesteps 16", f"--total-timesteps 32 {flags}")
+    # The agent's seed is 1, which is that of the second variation in replicate 0.
     study = study.replace("variations = [", 'seeds = [0]\nvariations = [{ name = "blue", visual = "blue" },')
     assert run(study, "--only", "train_green_absolute_0")
     assert not run(study, "--only", "train_green_absolute_0")
