@@ -40,8 +40,8 @@ ROOT = Path(__file__).resolve().parent.parent
 COLOURS = ("d6421b", "4c69d0", "731755", "99d0ba", "fe30e1")  # drawn at random; nothing was tuned on them
 PHOTOGRAPHS = ("stereo_motorcycle", "retina", "camera", "brick", "coins", "gravel")  # likewise unused
 KNOCKED = "green+mirrored+tilted+dimmed"
-CARS = ("carracing_green", "carracing_red", "carracing_blue_slow")
-GAMES = ("pong", "boxing", "breakout")
+CAR = "carracing_green"
+AGENTS = (CAR, "pong_plain", "boxing_plain", "breakout_plain")
 EPISODES = {"carracing": 6, "pong": 2, "boxing": 2, "breakout": 3}  # under each colour or change
 COLUMNS = ("agent", "look", "method", "cpu_seconds", "episode_seed", "score")
 
@@ -105,7 +105,7 @@ def repainted(name: str, look: str, visual: str, place: int) -> Iterator[Row]:
 
 
 def colours(folder: Path) -> Iterator[Row]:
-    for name in (*CARS, *(f"{game}_{visual}" for game in GAMES for visual in ("plain", "green"))):
+    for name in AGENTS:
         for place, colour in enumerate(COLOURS):
             yield from repainted(name, colour, colour, place)
 
@@ -120,11 +120,11 @@ def multicolour(folder: Path) -> Iterator[Row]:
         return stitch_eval.load_agent(folder, device="cpu").under(colour)
 
     for place, colour in enumerate(COLOURS):
-        yield from measure(CARS[0], colour, seeds_of(CARS[0], place), {"multicolour": partial(trained, colour)})
+        yield from measure(CAR, colour, seeds_of(CAR, place), {"multicolour": partial(trained, colour)})
 
 
 def changes(folder: Path) -> Iterator[Row]:
-    for name in (*CARS, *(f"{game}_plain" for game in GAMES)):
+    for name in AGENTS:
         for place, change in enumerate(CHANGES):
             yield from repainted(name, change, f"{load(name).setup.visual}+{change}", place)
 
@@ -177,14 +177,14 @@ def pan(name: str, folder: Path) -> str:
 
 
 def distilled(folder: Path) -> Iterator[Row]:
-    cases = [(name, "far", "far", 15) for name in CARS]
-    for name in ("pong_plain", "pong_green"):
-        cases.append((name, "photograph", photograph("astronaut", folder), 6))
-        cases.append((name, "video", pan("coffee", folder), 6))
+    cases = [
+        (CAR, "far", "far", 15),
+        ("pong_plain", "photograph", photograph("astronaut", folder), 6),
+        ("pong_plain", "video", pan("coffee", folder), 6),
+    ]
     for name, look, visual, episodes in cases:
         methods: dict[str, Make] = {
             "unadapted": partial(load(name).under, visual),
-            "repaint": partial(repaint, load(name), visual),
             "distil": partial(distil, load(name), visual),
         }
         yield from measure(name, look, range(1, 1 + episodes), methods)
@@ -193,7 +193,7 @@ def distilled(folder: Path) -> Iterator[Row]:
 def any_look(folder: Path) -> Iterator[Row]:
     """The stored agents, whose command.txt makes them."""
     for place, colour in enumerate(COLOURS):
-        for name, stored in (("carracing_green", "carracing_any"), ("pong_sticky_plain", "pong_any")):
+        for name, stored in ((CAR, "carracing_any"), ("pong_sticky_plain", "pong_any")):
             yield from measure(name, colour, seeds_of(name, place), {stored: partial(load(stored).under, colour)})
     for place, picture in enumerate(PHOTOGRAPHS):
         for kind, make in (("photograph", photograph), ("video", pan)):
@@ -220,7 +220,7 @@ def film(path: Path, agent: Player, adapted: Player, label: str) -> None:
 
 
 def draw(images: Path) -> None:
-    agent = load("carracing_green")
+    agent = load(CAR)
     for label, adapt, visual in (("repainted", repaint, "4b0082"), ("imitated", imitate, KNOCKED)):
         sheet = images / f"{label}.png"
         sheet.unlink(missing_ok=True)

@@ -56,21 +56,21 @@ STRENGTHS: dict[str, tuple[float, float] | None] = {
 
 
 class Game(NamedTuple):
-    agents: tuple[str, ...]
+    agent: str
     episodes: int
     has_each_alone: bool
-    triples: int  # for each agent
+    triples: int
     script: tuple[str, ...] = ()
     is_symmetric: bool = False  # so that its user must say when it is mirrored
 
 
 GAMES: dict[str, Game] = {
-    "cars": Game(("pretrained/carracing_green", "pretrained/carracing_blue_slow"), 6, True, 2),
-    "pong": Game(("pretrained/pong_sticky_plain",), 3, True, 3),
-    "boxing": Game(("pretrained/boxing_plain",), 3, True, 0),
-    "breakout": Game(("pretrained/breakout_plain",), 6, True, 0),
-    "catch": Game(("runs/gym/catch_1",), 100, False, 3, ("examples.catch",), is_symmetric=True),
-    "cartpole": Game(("runs/gym/cartpole_1",), 10, False, 2, ("examples.control_suite",), is_symmetric=True),
+    "cars": Game("pretrained/carracing_green", 6, True, 2),
+    "pong": Game("pretrained/pong_sticky_plain", 3, True, 3),
+    "boxing": Game("pretrained/boxing_plain", 3, True, 0),
+    "breakout": Game("pretrained/breakout_plain", 6, True, 0),
+    "catch": Game("runs/gym/catch_1", 100, False, 3, ("examples.catch",), is_symmetric=True),
+    "cartpole": Game("runs/gym/cartpole_1", 10, False, 2, ("examples.control_suite",), is_symmetric=True),
 }
 
 
@@ -98,17 +98,16 @@ def with_strength(name: str, rng: np.random.Generator) -> str:
 def cases(name: str) -> Iterator[Case]:
     game = GAMES[name]
     rng = np.random.default_rng([SEED, get_args(Name).index(name)])
-    for agent in game.agents:
-        looks = [("alone", with_strength(change, rng)) for change in STRENGTHS if game.has_each_alone]
-        pool = [rng.choice(list(CHANGES)), *STRENGTHS]
-        for _ in range(game.triples):
-            chosen = sorted(rng.choice(len(pool), 3, replace=False))
-            looks.append(("three", "+".join(with_strength(pool[index], rng) for index in chosen)))
-        if name == "pong":
-            looks.append(("photograph", "immunohistochemistry"))
-        for kind, look in looks:
-            recording = f"{rng.choice(['skilled', 'random'])} {rng.choice(['jpg', 'mp4'])}"
-            yield Case(name, kind, agent, look, recording)
+    looks = [("alone", with_strength(change, rng)) for change in STRENGTHS if game.has_each_alone]
+    pool = [rng.choice(list(CHANGES)), *STRENGTHS]
+    for _ in range(game.triples):
+        chosen = sorted(rng.choice(len(pool), 3, replace=False))
+        looks.append(("three", "+".join(with_strength(pool[index], rng) for index in chosen)))
+    if name == "pong":
+        looks.append(("photograph", "immunohistochemistry"))
+    for kind, look in looks:
+        recording = f"{rng.choice(['skilled', 'random'])} {rng.choice(['jpg', 'mp4'])}"
+        yield Case(name, kind, game.agent, look, recording)
 
 
 def screens(takes: list[Take], env: envs.Env) -> list[np.ndarray]:

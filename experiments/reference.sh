@@ -7,7 +7,6 @@ python=${PYTHON:-python}
 cars=pretrained/carracing
 
 score() { "$python" stitch_eval.py --out "${OUT:-results/reference.csv}" "$@"; }
-collect() { "$python" collect_anchors.py --drivers "$1" --out "anchors/$2_8000.npz" --visuals "${@:3}"; }
 
 own() {
     score --encoders ${cars}_green --controllers ${cars}_green --episodes 100
@@ -32,40 +31,19 @@ unpaired() {
     score --encoders pretrained/pong_{plain,green} --controllers pretrained/pong_{plain,green} --methods unpaired
 }
 
-both_ways() {  # a name for the anchors, the plain agent and the green one
-    local visual controller
-    for visual in plain green; do
-        [[ $visual == plain ]] && controller=$2 || controller=$3
-        collect "$controller" "$1_$visual" plain green
-        score --encoders "$2" "$3" --controllers "$controller" --anchors "anchors/$1_${visual}_8000.npz" \
-            --methods naive svd kernel tuned default
-    done
-}
-
-pong() { both_ways pong pretrained/pong_{plain,green}; }
-boxing() { both_ways boxing pretrained/boxing_{plain,green}; }
-breakout() { both_ways breakout pretrained/breakout_{plain,green}; }
-
 sticky() {
     score --encoders pretrained/pong_sticky_{plain,green} --controllers pretrained/pong_sticky_{plain,green} --episodes 20
     score --encoders pretrained/pong_plain --controllers pretrained/pong_plain --sticky-actions 0.25
 }
 
 each_way() {  # two agents, and then flags for joining either to the other
-    score --controllers "$1" "$2" --episodes "$episodes"
-    score --encoders "$1" --controllers "$2" --episodes "$episodes" "${@:3}"
-    score --encoders "$2" --controllers "$1" --episodes "$episodes" "${@:3}"
-}
-
-local_maps() {
-    local episodes=30
-    each_way pretrained/breakout_{plain,green}
-    episodes=20
-    each_way pretrained/boxing_{plain,green} --cut 1
+    score --controllers "$1" "$2"
+    score --encoders "$1" --controllers "$2" "${@:3}"
+    score --encoders "$2" --controllers "$1" "${@:3}"
 }
 
 few_pairs() {
-    local episodes=10 draw
+    local draw
     for draw in 0 1 2 3 4; do
         each_way ${cars}_{red,green} --cut 1 --num-anchors 1 4 --seed $draw
     done
@@ -96,7 +74,7 @@ on_the_road() {
     done
 }
 
-parts="own on_the_road relative unpaired pong sticky boxing breakout local_maps few_pairs fine_tuning"
+parts="own on_the_road relative unpaired sticky few_pairs fine_tuning"
 for part in ${@:-$parts}; do
     [[ " $parts " == *" $part "* ]] || { echo "error: there is no part '$part': use $parts" >&2; exit 1; }
     "$part"
