@@ -44,5 +44,5 @@ check: setup
 .venv/installed: requirements.txt
 	@$(PYTHON) .ci/check_system.py
 	$(PYTHON) -m venv .venv
-	$(RUN) -m pip install --quiet --no-compile -r requirements.txt
+	$(RUN) -m pip install --quiet -r requirements.txt
 	touch $@
