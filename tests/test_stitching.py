@@ -180,9 +180,10 @@ def test_the_untrained_control_keeps_nothing_of_the_training():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["boxing_plain", "boxing_green", "breakout_plain", "breakout_green", "breakout_red"])
-def test_the_pretrained_boxing_and_breakout_agents_score_from_the_start(name):
-    call(stitch, "--controllers", PRETRAINED / name, "--episodes", 1, "--max-steps", 500)
+@pytest.mark.parametrize("game", ["boxing", "breakout"])
+@pytest.mark.parametrize("visual", ["plain", "green", "red"])
+def test_the_pretrained_boxing_and_breakout_agents_score_from_the_start(game, visual):
+    call(stitch, "--controllers", PRETRAINED / f"{game}_{visual}", "--episodes", 1, "--max-steps", 500)
     assert float(rows("scores.csv")[0]["score"]) >= 8, "random play scores under 4"
 
 
