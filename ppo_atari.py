@@ -165,18 +165,20 @@ PAPER: dict[str, Any] = dict(
 )  # fmt: skip
 
 # Two encoders that only say where things are differ by little more than a linear map.
-PROFILES: dict[str, Any] = dict(network="profiles", num_anchors=576, anchor_update="rollout", gae_lambda=0.8)
+PROFILES: dict[str, Any] = dict(network="profiles", num_anchors=576, anchor_update="rollout")
 
 # In each, a heavy weight on the critic's loss teaches the encoder to see before the policy has learnt much.
 FAST_BY_GAME: dict[str, dict[str, Any]] = {
-    # Some seeds are slow to get past a draw.
-    "PongNoFrameskip-v4": dict(PROFILES, total_timesteps=1_228_800, update_epochs=2, vf_coef=8.0),
+    # Some seeds are slow to get past a draw, and with two epochs more of them stall.
+    "PongNoFrameskip-v4": dict(PROFILES, total_timesteps=1_024_000, vf_coef=2.0),
     # A punch is rewarded at once, but with smaller steps some seeds are slow to close in.
     "BoxingNoFrameskip-v4": dict(
         network="moments", total_timesteps=1_536_000, learning_rate=2e-3, gamma=0.9, gae_lambda=0.8, vf_coef=8.0
     ),
     # The ball is faint and its rewards come late.
-    "BreakoutNoFrameskip-v4": dict(PROFILES, total_timesteps=3_891_200, motion=8, vf_coef=6.0, ent_coef=0.02),
+    "BreakoutNoFrameskip-v4": dict(
+        PROFILES, total_timesteps=3_891_200, motion=8, gae_lambda=0.8, vf_coef=6.0, ent_coef=0.02
+    ),
 }
 
 # With sticky actions no rally can be learnt by heart, so Pong needs longer, and steadier steps.

@@ -240,7 +240,7 @@ def test_a_game_has_its_own_fast_defaults_which_yield_to_flags_and_to_the_paper(
         args = ppo_atari.parse_args(flags.split())
         return args.gamma, args.vf_coef
 
-    assert settings("--env-id Pong") == (0.99, 8)
+    assert settings("--env-id Pong") == (0.99, 2)
     assert settings("--env-id boxing") == settings("--env-id ALE/Boxing-v5") == (0.9, 8)
     assert settings("--env-id Boxing --gamma 0.99") == (0.99, 8)
     assert settings("--env-id Boxing --head relative --anchors a.npz") == (0.9, 24)
