@@ -95,7 +95,7 @@ class Args:
     """leave that half as it starts"""
 
     # PPO
-    total_timesteps: int = 163_840
+    total_timesteps: int = 131_072
     """agent decisions to train for, rounded down to whole rollouts"""
     optimizer: Literal["muon", "adam"] = "muon"
     """`muon` orthogonalises the steps of the hidden layers, and needs fewer samples"""
@@ -143,7 +143,7 @@ class Args:
     """processes that step the environments, this one included; by default one for each core"""
     torch_threads: int | None = None
     """CPU threads for the update, which change its rounding; by default as many as the workers, up to 8"""
-    eval_every: int = 40_960
+    eval_every: int = 32_768
     """steps between evaluations; 0 evaluates only at the end"""
     eval_episodes: int = 8
     """whole validation episodes in an evaluation"""
