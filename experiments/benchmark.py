@@ -217,7 +217,7 @@ def playing(args: Args) -> None:
 
 
 def learning(args: Args) -> None:
-    rows, usage = train("carracing", "--eval-every", 20_480, "--eval-episodes", 16, cores=2)
+    rows, usage = train("carracing", "--eval-every", 16_384, "--eval-episodes", 16, cores=2)
     start_up = usage.seconds - float(rows[-1]["seconds"])
     good = [row for row in rows if float(row["eval/score"] or 0) >= 850]
     when = f"after {start_up + float(good[0]['seconds']):.0f} s" if good else "never"
@@ -269,7 +269,7 @@ def memory(args: Args) -> None:
     for name, suite, flags in (
         ("CarRacing `paper`, two iterations", "carracing", ("--preset", "paper", "--total-timesteps", 4096)),
         ("Pong `fast`, sixty iterations", "atari", ("--total-timesteps", 61_440)),
-        ("CarRacing `fast`, ten times the usual length", "carracing", ("--total-timesteps", 1_638_400)),
+        ("CarRacing `fast`, ten times the usual length", "carracing", ("--total-timesteps", 1_310_720)),
     ):
         sizes = train(suite, *flags)[1].gigabytes
         first = max(sizes[: len(sizes) // 10])
