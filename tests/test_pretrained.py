@@ -9,7 +9,7 @@ from conftest import PRETRAINED
 
 COMMANDS = sorted(PRETRAINED.glob("*/command.txt"))
 TRAINED = [path.parent for path in COMMANDS if "python ppo_" in path.read_text()]
-MAKES_NO_DIFFERENCE = {"script", "code", "run_dir", "num_workers", "eval_every", "wandb_project_name"}
+MAKES_NO_DIFFERENCE = {"script", "code", "run_dir", "num_workers", "wandb_project_name"}
 ONLY_FOR_A_RELATIVE_HEAD = {"num_anchors", "anchor_update"}
 
 
