@@ -60,9 +60,12 @@ def unseen(agent):
 
 
 def agreement(adapted, agent):
+    """The agent's commonest action counts for half, or a car that only presses gas would agree nine times in ten."""
     recording = unseen(agent)
-    ours, theirs = (one.network.policy(recording.frames(one.setup)) for one in (adapted, agent))
-    return envs.agreement(ours, theirs, agent.continuous)
+    ours, theirs = (one.network.policy(recording.frames(one.setup)).argmax(1) for one in (adapted, agent))
+    is_commonest = theirs == np.bincount(theirs).argmax()
+    agrees = ours == theirs
+    return (agrees[is_commonest].mean() + agrees[~is_commonest].mean()) / 2
 
 
 def save_pictures(pictures, suffix="png"):
@@ -331,13 +334,13 @@ def test_a_fit_that_spoils_a_harmless_look_points_back_to_the_original(monkeypat
 
 
 @pytest.mark.slow
-def test_a_colour_that_hides_the_paddle_is_refused_and_the_users_picture_stays(monkeypatch, capsys):
+def test_a_colour_that_hides_the_ball_is_refused_and_the_users_picture_stays(monkeypatch, capsys):
     monkeypatch.setattr(colours, "STEPS", 100)
     cut_episodes(monkeypatch, 400)
     Path("new").mkdir()
     Path("new/repainted.png").write_text("mine")
     message = refusal(
-        adapt, PONG, "--visual", "5cba5c", "--method", "repaint", "--out", "new", "--save-anchors", "new/a.npz"
+        adapt, PONG, "--visual", "ececec", "--method", "repaint", "--out", "new", "--save-anchors", "new/a.npz"
     )
     own, unadapted, adapted, out = printed_scores(capsys)
     assert own > max(unadapted, adapted)
