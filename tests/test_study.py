@@ -472,8 +472,7 @@ def test_local_jobs_share_out_the_gpus(monkeypatch):
 @pytest.mark.parametrize("name", ["carracing", "atari"])
 def test_the_committed_results_are_the_whole_of_their_study(name):
     folder = ROOT / "results" / name
-    study = (STUDIES / f"{name}.toml").read_text()
-    assert (folder / "study.toml").read_text() in (study, study.replace('"local", ', "")), "only `local` may be to come"
+    assert (folder / "study.toml").read_text() == (STUDIES / f"{name}.toml").read_text()
     games = read_games(folder)
     assert games
     assert not any(game.unfinished for game in games)
