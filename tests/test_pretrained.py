@@ -9,8 +9,7 @@ from conftest import PRETRAINED
 
 COMMANDS = sorted(PRETRAINED.glob("*/command.txt"))
 TRAINED = [path.parent for path in COMMANDS if "python ppo_" in path.read_text()]
-MAKES_NO_DIFFERENCE = {"script", "code", "run_dir", "num_workers", "wandb_project_name"}
-ONLY_FOR_A_RELATIVE_HEAD = {"num_anchors", "anchor_update"}
+MAKES_NO_DIFFERENCE = {"script", "code", "run_dir", "num_workers"}
 
 
 @pytest.mark.parametrize("folder", TRAINED, ids=lambda folder: folder.name)
@@ -19,7 +18,7 @@ def test_an_agents_command_gives_the_settings_that_it_was_trained_with(folder):
     trainer = importlib.import_module(script.removesuffix(".py"))
     today = vars(trainer.parse_args(flags))
     stored = json.loads((folder / "config.json").read_text())
-    names = stored.keys() - MAKES_NO_DIFFERENCE - ONLY_FOR_A_RELATIVE_HEAD
+    names = stored.keys() - MAKES_NO_DIFFERENCE
     assert stored["head"] == "absolute"
     assert 1 in (today["torch_threads"], today["num_workers"]), "or its weights would depend on the cores"
     assert {name: today[name] for name in names} == {name: stored[name] for name in names}
